@@ -1,0 +1,33 @@
+"""Failures that we can explain. Each says what is wrong and where, then what to do."""
+
+
+class TunewrightError(Exception):
+    exit_code = 1
+
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(problem, remedy)
+        self.problem = problem
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.problem}\n{self.remedy}".rstrip()
+
+
+class RecipeError(TunewrightError):
+    """A setting is wrong, or cannot be honoured. The message names the key."""
+
+    exit_code = 2
+
+
+class DataError(TunewrightError):
+    """A data file is unusable. The message names the file and the row."""
+
+    exit_code = 2
+
+
+class DeviceError(TunewrightError):
+    """This machine cannot run the job."""
+
+
+class TrainingError(TunewrightError):
+    """The run began and cannot go on."""
