@@ -1,0 +1,51 @@
+"""What training asks of a device. The defaults are the ones that are safe anywhere."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tunewright.hardware import Card
+from tunewright.ops.kernels import Kernels
+
+
+class Device(ABC):
+    torch_device: torch.device
+    card: Card
+    count = 1  # how many of these the process can see
+    fused_optimizer = False  # whether AdamW's fused kernel is right here, under a loss scaler too
+
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """Memory that this process could still take."""
+
+    @abstractmethod
+    def peak_bytes(self) -> int:
+        """The most memory that this process has held."""
+
+    def plain_kernels(self) -> Kernels:
+        """The plain twins, in block sizes that suit the device."""
+        return Kernels()
+
+    def fast_kernels(self, dtype: torch.dtype) -> dict[str, Any]:
+        """Candidates, by field of `Kernels`. Each is checked against its twin before use."""
+        return {}
+
+    def can_compile(self) -> bool:
+        return False
+
+    def loss_scaler(self, enabled: bool) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(self.torch_device.type, enabled=enabled)
+
+    def upload(self, array: NDArray[np.int64]) -> Tensor:
+        return torch.from_numpy(array).to(self.torch_device)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, torch.OutOfMemoryError)
+
+    @abstractmethod
+    def release_memory(self) -> None:
+        """Returns cached blocks to the system."""

@@ -1,0 +1,63 @@
+import ctypes
+import os
+import platform
+import resource
+import shutil
+import sys
+from functools import partial
+
+import torch
+
+from tunewright.devices.base import Device
+from tunewright.hardware import Card, host_memory, usable_cores
+from tunewright.ops.attention import plain_attention
+from tunewright.ops.head import plain_softmax
+from tunewright.ops.kernels import Kernels
+
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+FLOPS_PER_CORE = {True: 4e11, False: 1e11}  # with and without bf16 instructions
+
+
+class CpuDevice(Device):
+    fused_optimizer = True
+
+    def __init__(self) -> None:
+        self.torch_device = torch.device("cpu")
+        cores = min(torch.get_num_threads(), usable_cores())  # torch does not see a container's quota
+        torch.set_num_threads(cores)
+        bf16 = torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+        self.card = Card(
+            name=f"CPU, {cores} core{'s' * (cores > 1)}",
+            vendor="cpu",
+            memory_bytes=host_memory()[0],
+            bf16=bf16,
+            fused_attention=False,
+            trains=True,
+            matmul_flops=cores * FLOPS_PER_CORE[bf16],
+        )
+        self._glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+        if self._glibc:
+            # By default malloc hands activations back to the kernel, and each step faults their pages in again.
+            self._glibc.mallopt(M_MMAP_THRESHOLD, 2**25)
+            self._glibc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+    def free_bytes(self) -> int:
+        return host_memory()[1]
+
+    def peak_bytes(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def plain_kernels(self) -> Kernels:
+        # Small enough for the intermediates to stay in cache.
+        return Kernels(attention=partial(plain_attention, block=128), softmax=partial(plain_softmax, tile=2**20))
+
+    def can_compile(self) -> bool:
+        return shutil.which(os.environ.get("CXX", "g++")) is not None
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return super().is_out_of_memory(error) or "DefaultCPUAllocator: can't allocate memory" in str(error)
+
+    def release_memory(self) -> None:
+        if self._glibc:
+            self._glibc.malloc_trim(0)

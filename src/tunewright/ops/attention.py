@@ -1,0 +1,116 @@
+"""Causal attention over a forest's segments, from matmuls and softmax alone.
+
+Queries go a block at a time against only the keys that they can see, and the backward pass forms the probabilities
+again, so memory is linear in length. Scores are always fp32: some models' scores run into the thousands, where
+bf16 keeps no fraction and fp16 is close to overflow.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunewright.ops.forest import Segments
+
+MAX_SCORES = 2**25  # elements held at once
+
+
+@dataclass(frozen=True)
+class AttentionRule:
+    scale: float
+    window: int | None = None  # a query sees this many keys, itself included
+    softcap: float | None = None
+
+
+def plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule, block: int = 512
+) -> Tensor:
+    """query [row, heads, d]; key and value [key, kv_heads, d] -> [row, heads, d]."""
+    block = max(16, min(block, MAX_SCORES // (query.shape[1] * segments.longest_key)))
+    with torch.autocast(query.device.type, enabled=False):
+        output: Tensor = _BlockAttention.apply(query, key, value, segments, rule, block)
+    return output
+
+
+def _blocks(segments: Segments, window: int | None, size: int) -> Iterator[tuple[slice, slice]]:
+    """Pairs of queries and the keys that they see. The last query lines up with the last key."""
+    for (first, end), (first_key, end_key) in zip(
+        pairwise(segments.query_bounds), pairwise(segments.key_bounds), strict=True
+    ):
+        for start in range(first, end, size):
+            stop = min(start + size, end)
+            oldest = first_key if window is None else max(first_key, end_key - (end - start) - window + 1)
+            yield slice(start, stop), slice(oldest, end_key - (end - stop))
+
+
+def _by_kv_head(states: Tensor, kv_heads: int) -> Tensor:
+    """[row, heads, d] -> [kv_heads, row, group, d], so that one matmul serves all the heads of a group."""
+    return states.unflatten(1, (kv_heads, -1)).transpose(0, 1).contiguous()
+
+
+def _probabilities(query: Tensor, key: Tensor, future: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor | None]:
+    """Scaled query [kv_heads, n, group, d] -> [kv_heads, n * group, keys], and the tanh of a soft-cap."""
+    count, keys = query.shape[1], key.shape[1]
+    scores, tanh = query.flatten(1, 2) @ key.mT, None
+    if rule.softcap:
+        tanh = scores.div_(rule.softcap).tanh_()
+        scores = tanh * rule.softcap
+    grid = scores.unflatten(1, (count, -1))
+    grid[..., keys - count :].add_(future[:count, :, :count])
+    if rule.window is not None and (expired := keys - rule.window) > 0:
+        # Query i of n has lost the first `expired - (n - 1 - i)` keys: the mirror image of the future.
+        grid[..., :expired].add_(future[count - 1 - expired : count - 1, :, :count].permute(2, 1, 0))
+    return scores.softmax(-1), tanh
+
+
+class _BlockAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule, block: int
+    ) -> Tensor:
+        query = _by_kv_head(query, key.shape[1])
+        key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
+        ctx.future = query.new_full((block, block), -1e30, dtype=torch.float32).triu_(1).unsqueeze(1)
+        ctx.blocks, ctx.rule = list(_blocks(segments, rule.window, block)), rule
+        ctx.save_for_backward(query, key, value)
+
+        scaled_query, exact_key = query.float() * rule.scale, key.float()
+        outputs = []
+        for queries, keys in ctx.blocks:
+            probabilities, _ = _probabilities(scaled_query[:, queries], exact_key[:, keys], ctx.future, rule)
+            outputs.append(probabilities.to(value.dtype) @ value[:, keys])
+        return _by_row(outputs, query.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value = ctx.saved_tensors
+        rule: AttentionRule = ctx.rule
+        grad = _by_kv_head(grad, len(key))
+        scaled_query, exact_key = query.float() * rule.scale, key.float()
+        query_grads = []
+        key_grad, value_grad = torch.zeros_like(exact_key), torch.zeros_like(value, dtype=torch.float32)
+        for queries, keys in ctx.blocks:
+            probabilities, tanh = _probabilities(scaled_query[:, queries], exact_key[:, keys], ctx.future, rule)
+            output_grad = grad[:, queries].flatten(1, 2)
+            value_grad[:, keys].add_(probabilities.to(grad.dtype).mT @ output_grad)
+            score_grad = (output_grad @ value[:, keys].mT).float().mul_(probabilities)
+            score_grad.addcmul_(probabilities, score_grad.sum(-1, keepdim=True), value=-1)
+            if tanh is not None:
+                score_grad.addcmul_(score_grad, tanh.square_(), value=-1)
+            score_grad = score_grad.to(grad.dtype)
+            query_grads.append(score_grad @ key[:, keys])
+            key_grad[:, keys].add_(score_grad.mT @ query[:, queries].flatten(1, 2))
+        return (
+            _by_row(query_grads, query.shape[1]).mul_(rule.scale),
+            key_grad.mul_(rule.scale).transpose(0, 1).to(key.dtype),
+            value_grad.transpose(0, 1).to(value.dtype),
+            *[None] * 3,
+        )
+
+
+def _by_row(blocks: list[Tensor], rows: int) -> Tensor:
+    """Blocks of [kv_heads, n * group, d] -> [row, heads, d]."""
+    return torch.cat(blocks, 1).unflatten(1, (rows, -1)).transpose(0, 1).flatten(1, 2).contiguous()
