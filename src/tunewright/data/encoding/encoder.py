@@ -1,0 +1,213 @@
+"""Turns rows into samples: tokens, and which of them carry loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from tunewright.data.conversation import Conversation, Message, UnusableRow
+from tunewright.data.encoding.catalog import template_source
+from tunewright.data.encoding.reasoning import split_reasoning
+from tunewright.data.encoding.renderer import PROBE, Renderer, Tools
+from tunewright.data.encoding.template import choose_template, thinking_switch, with_constant
+from tunewright.data.encoding.truncation import Truncator
+from tunewright.data.encoding.turns import Turn, TurnSplitter
+from tunewright.data.encoding.vocabulary import Ids, Span, Vocabulary, declared_stop_ids, load_tokenizer, shared_length
+from tunewright.data.sample import Sample, TokenSequence
+from tunewright.hub import model_folder
+from tunewright.recipe.settings import EncodingSettings, ModelSettings
+
+_Text = tuple[str, list[Span]]  # with the characters of each answer in it
+_Tokens = tuple[Ids, list[Span]]  # with the tokens of each answer in it
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    sample: Sample
+    cut_tokens: int = 0  # taken out of the messages that were kept
+    dropped_turns: int = 0  # answers left out whole, each with its question
+
+
+class _Draft(NamedTuple):
+    """A conversation that is rendered and waits for the tokenizer."""
+
+    texts: list[_Text]
+    messages: list[Message]
+    tools: Tools
+    answers: list[int]  # where in `messages` the answers to learn are
+
+
+def load_encoder(model: ModelSettings, settings: EncodingSettings) -> "Encoder":
+    template_source(settings.template)  # a mistyped name should not wait for a download
+    tokenizer = load_tokenizer(model)
+    stop_ids = [id_ for id_ in declared_stop_ids(model_folder(model, weights=False)) if 0 <= id_ < len(tokenizer)]
+    return (Encoder if settings.stage == "pt" else ChatEncoder)(Vocabulary(tokenizer), settings, stop_ids)
+
+
+class Encoder:
+    """Encodes plain text. `tokenizer` is to be saved with the result, and `stop_token_ids` in its generation config."""
+
+    def __init__(self, vocabulary: Vocabulary, settings: EncodingSettings, stop_ids: list[int]) -> None:
+        self._vocabulary = vocabulary
+        self._settings = settings
+        self.tokenizer = vocabulary.tokenizer
+        self._text_ends = np.array(vocabulary.leading_ids, np.int32), np.array([self.tokenizer.eos_token_id], np.int32)
+        self.notes: tuple[str, ...] = ()
+        self.stop_token_ids: tuple[int, ...] = tuple(dict.fromkeys([self.tokenizer.eos_token_id, *stop_ids]))
+        self.frame_token_ids: tuple[int, ...] = (*vocabulary.leading_ids, self.tokenizer.eos_token_id)
+
+    def encode(self, rows: Sequence[Conversation | str]) -> list[Encoded | UnusableRow]:
+        """One result for each row. Plain text comes back uncut."""
+        texts = [row if isinstance(row, str) and row and _is_unicode(row) else "" for row in rows]
+        located = self._vocabulary.locate([(text, []) for text in texts])
+        return [self._document(row, ids) for row, (ids, _) in zip(rows, located, strict=True)]
+
+    def _document(self, row: Conversation | str, ids: Ids) -> Encoded | UnusableRow:
+        if not isinstance(row, str):
+            return UnusableRow("stage pt trains on plain text, and this is a conversation")
+        if not len(ids):
+            return UnusableRow("the text is empty" if _is_unicode(row) else _BROKEN_CHARACTER)
+        ids = np.concatenate([self._text_ends[0], ids, self._text_ends[1]])
+        return Encoded((TokenSequence(ids, np.arange(len(ids)) > 0),))
+
+
+class ChatEncoder(Encoder):
+    """Encodes conversations too."""
+
+    def __init__(self, vocabulary: Vocabulary, settings: EncodingSettings, stop_ids: list[int]) -> None:
+        super().__init__(vocabulary, settings, stop_ids)
+        tokenizer = self.tokenizer
+        template = choose_template(settings, vocabulary)
+        self._renderer = Renderer(template.source, tokenizer.special_tokens_map)
+        has_switch = "enable_thinking" in template.source
+        thinking = thinking_switch(settings)
+        self._drops_reasoning = has_switch and thinking is False
+        per_turn = has_switch and thinking is None and settings.enable_thinking is None
+        known_stops = set(tokenizer.convert_ids_to_tokens(list(self.stop_token_ids)))
+        self._splitter = splitter = TurnSplitter(self._renderer, vocabulary, known_stops, per_turn)
+        self._truncator = Truncator(splitter, vocabulary, settings.cutoff_len)
+
+        self.notes = template.notes
+        ends = tokenizer.convert_tokens_to_ids([splitter.end, splitter.call_end])
+        self.stop_token_ids = tuple(dict.fromkeys([*ends, *self.stop_token_ids]))
+        self.frame_token_ids = tuple(sorted({*ends, *self._written_tokens()}))
+        tokenizer.chat_template = template.source
+        if splitter.writes_end and splitter.end != tokenizer.eos_token:
+            # Servers stop at EOS. The template must go on writing the old one where it wrote `eos_token`.
+            tokenizer.chat_template = with_constant(template.source, "eos_token", tokenizer.eos_token)
+            tokenizer.eos_token = splitter.end
+
+    def encode(self, rows: Sequence[Conversation | str]) -> list[Encoded | UnusableRow]:
+        drafts: list[_Draft | Encoded | UnusableRow] = []
+        for row in rows:
+            try:
+                drafts.append(super().encode([row])[0] if isinstance(row, str) else self._draft(row))
+            except UnusableRow as reason:
+                drafts.append(reason)
+        texts = [text for draft in drafts if isinstance(draft, _Draft) for text in draft.texts]
+        located = iter(self._vocabulary.locate(texts))
+        return [
+            self._finish(draft, list(islice(located, len(draft.texts)))) if isinstance(draft, _Draft) else draft
+            for draft in drafts
+        ]
+
+    def _draft(self, row: Conversation) -> _Draft:
+        self._renderer.check(row)
+        messages, tools = [self._prepare(message) for message in row.messages], row.tools or None
+        roles = [message["role"] for message in messages]
+        # A greeting that opens the conversation answers nothing, and is only context.
+        first = roles.index("user") if "user" in roles else len(roles)
+        answers = [index for index in range(first, len(roles)) if roles[index] == "assistant"]
+        if not answers:
+            raise UnusableRow("no answer follows a user's message")
+        if self._settings.mask_history:
+            answers = answers[-1:]
+        limit = self._settings.cutoff_len
+        turns = []
+        surely_short = 4 * limit  # characters; counting tokens now and then keeps a huge row from costing its square
+        for index in answers:
+            turn = self._splitter.split(messages[:index], messages[index], tools)
+            if not (_is_unicode(turn.prompt) and _is_unicode(turn.answer)):
+                raise UnusableRow(_BROKEN_CHARACTER)
+            if turns and len(turn.prompt) > surely_short:
+                if len(self._vocabulary.ids(turn.prompt)) >= limit:
+                    break
+                surely_short = 2 * len(turn.prompt)
+            turns.append(turn)
+        return _Draft(_chain(turns), messages, tools, answers)
+
+    def _prepare(self, message: Message) -> Message:
+        if message["role"] != "assistant":
+            return message
+        if self._drops_reasoning:
+            return split_reasoning(message)[1]
+        if reasoning := message.get("reasoning_content"):
+            return {"thinking": reasoning, **message}  # the name that some templates read
+        return message
+
+    def _finish(self, draft: _Draft, located: list[_Tokens]) -> Encoded | UnusableRow:
+        """Keeps the turns that fit whole. If none does, the first is made to fit."""
+        limit = self._settings.cutoff_len
+        kept: list[_Tokens] = []
+        for ids, spans in located:
+            whole = [span for span in spans if span[1] <= limit]
+            if whole:
+                kept.append((ids if len(ids) <= limit else ids[: whole[-1][1]], whole))
+            if len(whole) < len(spans):
+                break
+        if kept:
+            return Encoded(self._label(kept), 0, len(draft.answers) - sum(len(spans) for _, spans in kept))
+        index = draft.answers[0]
+        try:
+            fitted = self._truncator.fit(draft.messages[:index], draft.messages[index], draft.tools)
+        except UnusableRow as reason:
+            return reason
+        [(ids, spans)] = self._vocabulary.locate(_chain([fitted.turn]))
+        cut_tokens = fitted.cut_tokens + max(0, spans[0][1] - limit)  # a cut answer loses its end token first
+        return Encoded(self._label([(ids[:limit], spans)]), cut_tokens, fitted.dropped_turns + len(draft.answers) - 1)
+
+    def _label(self, sequences: list[_Tokens]) -> Sample:
+        sample: list[TokenSequence] = []
+        for ids, spans in sequences:
+            labelled = np.zeros(len(ids), np.bool_)
+            for start, end in spans:
+                labelled[start:end] = True
+            if self._settings.train_on_prompt:  # what the sequences share is learned once
+                labelled[shared_length(ids, sample[-1].ids) if sample else 0 :] = True
+            labelled[0] = False
+            sample.append(TokenSequence(ids, labelled))
+        return tuple(sample)
+
+    def _written_tokens(self) -> list[int]:
+        question, thoughtful = PROBE.question, {**PROBE.answer, "reasoning_content": "ProbeReasoning"}
+        renderings = [
+            self._renderer.attempt([PROBE.system, question], prompt=True),
+            self._renderer.attempt([question, PROBE.answer, question, thoughtful]),
+            self._renderer.attempt([question, PROBE.call, PROBE.result, PROBE.answer], PROBE.tools),
+        ]
+        added = set(self._vocabulary.added.values())
+        return [id_ for text in renderings for id_ in self._vocabulary.ids(text) if id_ in added]
+
+
+def _chain(turns: list[Turn]) -> list[_Text]:
+    """Turns share a text for as long as each prompt starts with all that came before it."""
+    texts: list[_Text] = []
+    so_far = ""
+    for prompt, answer, trailer in turns:
+        spans = texts.pop()[1] if texts and prompt.startswith(so_far) else []
+        so_far = prompt + answer
+        spans.append((len(prompt), len(so_far)))
+        texts.append((so_far + trailer, spans))
+    return texts
+
+
+_BROKEN_CHARACTER = "the text holds half of a surrogate pair, which is not a character"
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
