@@ -1,130 +1,252 @@
 """The typed recipe. Field names are the user's keys; each part of the program receives one section."""
 
+import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, SecretStr
+from pydantic import SecretStr, ValidationInfo, field_validator, model_validator
 
+from tunewright.errors import RecipeError
+from tunewright.recipe.documents import write_yaml
+from tunewright.recipe.schedules import ScheduleName, checked_arguments
+from tunewright.recipe.section import (
+    CountOrFraction,
+    Location,
+    Locations,
+    Names,
+    OptionalLimit,
+    OptionalPath,
+    Section,
+    Weights,
+    setting,
+)
 
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+Strategy = Literal["no", "steps", "epoch"]
 
 
 class ModelSettings(Section):
-    model_name_or_path: str
-    model_revision: str = "main"
-    cache_dir: Path | None = None
-    trust_remote_code: bool = False
-    hf_hub_token: SecretStr | None = None
-    ms_hub_token: SecretStr | None = None
-    train_from_scratch: bool = False
+    model_name_or_path: Location = setting(..., "The model: a folder, or an id on the hub.", min_length=1)
+    model_revision: str = setting("main", "Branch, tag or commit on the hub.")
+    cache_dir: OptionalPath = setting(None, "Where downloads are kept, if not in the hub's own cache.")
+    trust_remote_code: bool = setting(False, "Allow Python code that comes with the model to run.")
+    hf_hub_token: SecretStr | None = setting(None, "Hugging Face access token. Never logged or saved.")
+    ms_hub_token: SecretStr | None = setting(None, "ModelScope access token. Never logged or saved.")
+    train_from_scratch: bool = setting(False, "Take only the architecture, and start from random weights.")
 
 
 class TuningSettings(Section):
-    finetuning_type: Literal["lora", "freeze", "full"] = "lora"
-    adapter_name_or_path: tuple[str, ...] = ()
-    create_new_adapter: bool = False
-    lora_rank: int = 8
-    lora_alpha: float | None = None
-    lora_dropout: float = 0.0
-    lora_target: tuple[str, ...] = ("all",)
-    lora_bias: Literal["none", "all", "lora_only"] = "none"
-    additional_target: tuple[str, ...] = ()
-    use_rslora: bool = False
-    use_dora: bool = False
-    freeze_trainable_layers: int = 2
-    freeze_trainable_modules: tuple[str, ...] = ("all",)
-    freeze_extra_modules: tuple[str, ...] = ()
+    finetuning_type: Literal["lora", "freeze", "full"] = setting("lora", "Train an adapter, some layers, or all.")
+    adapter_name_or_path: Locations = setting((), "Adapters to load. The last keeps learning; the others are merged.")
+    create_new_adapter: bool = setting(False, "Merge every loaded adapter, and train a new one.")
+    lora_rank: int = setting(8, "Rank of the adapter's matrices.", ge=1)
+    lora_alpha: float | None = setting(None, "The adapter is scaled by alpha / rank. Unset: twice the rank.", gt=0)
+    lora_dropout: float = setting(0.0, "Dropout on the adapter's input.", ge=0, lt=1)
+    lora_target: Names = setting(("all",), "Modules to adapt; `all` is every linear one but the head.", min_length=1)
+    lora_bias: Literal["none", "all", "lora_only"] = setting("none", "Which biases train beside the adapter.")
+    additional_target: Names = setting((), "Modules trained and saved whole beside the adapter.")
+    use_rslora: bool = setting(False, "Scale the adapter by alpha / sqrt(rank).")
+    use_dora: bool = setting(False, "Learn each weight's magnitude apart from its direction (DoRA).")
+    freeze_trainable_layers: int = setting(2, "Freeze tuning trains the last n layers; negative: the first n.")
+    freeze_trainable_modules: Names = setting(("all",), "Parts of those layers that train, such as `mlp`.")
+    freeze_extra_modules: Names = setting((), "Modules outside the layers that train, such as `embed_tokens`.")
+
+    @property
+    def alpha(self) -> float:
+        return 2.0 * self.lora_rank if self.lora_alpha is None else self.lora_alpha
+
+    @model_validator(mode="after")
+    def _adapters_need_lora(self) -> "TuningSettings":
+        if self.adapter_name_or_path and self.finetuning_type != "lora":
+            raise ValueError(f"adapter_name_or_path needs finetuning_type: lora, not {self.finetuning_type}")
+        return self
+
+    def idle_keys(self) -> list[str]:
+        methods = {key: "freeze" if key.startswith("freeze_") else "lora" for key in type(self).model_fields}
+        return [key for key, method in methods.items() if key != "finetuning_type" and method != self.finetuning_type]
 
 
 class DataSettings(Section):
-    dataset: tuple[str, ...] = ()
-    eval_dataset: tuple[str, ...] = ()
-    dataset_dir: str = "data"
-    max_samples: int | None = None
-    val_size: float = 0.0
-    eval_on_each_dataset: bool = False
-    mix_strategy: Literal["concat", "interleave_under", "interleave_over", "interleave_once"] = "concat"
-    interleave_probs: tuple[float, ...] = ()
-    streaming: bool = False
-    buffer_size: int = 16384
-    packing: bool | None = None
-    neat_packing: bool = False
-    tokenized_path: Path | None = None
-    overwrite_cache: bool = False
-    preprocessing_num_workers: int | None = None
+    dataset: Locations = setting((), "Training data: names in `dataset_info.json`, or paths of files.")
+    eval_dataset: Locations = setting((), "Evaluation data, named in the same way.")
+    dataset_dir: Location = setting("data", "The folder that holds `dataset_info.json`.")
+    max_samples: int | None = setting(None, "Use only the first n rows of each data set.", ge=1)
+    val_size: CountOrFraction = setting(0.0, "Rows held out for evaluation: a count, or a fraction under 1.", ge=0)
+    eval_on_each_dataset: bool = setting(False, "Report each evaluation set's loss separately.")
+    mix_strategy: Literal["concat", "interleave_under", "interleave_over", "interleave_once"] = setting(
+        "concat", "Join data sets, or interleave them until one ends, all have ended, or each row was used once."
+    )
+    interleave_probs: Weights = setting((), "Each data set's share when interleaving. Unset: they take turns.")
+    streaming: bool = setting(False, "Read data as it is needed. Needs `max_steps`.")
+    buffer_size: int = setting(16384, "Rows in the shuffle window when streaming.", ge=1)
+    packing: bool | None = setting(None, "A sample is a full `cutoff_len` of rows. Unset: on for `stage: pt` only.")
+    neat_packing: bool = setting(False, "Implies `packing`; packed conversations never see each other either way.")
+    tokenized_path: OptionalPath = setting(None, "A folder in which to keep the tokenized data.")
+    overwrite_cache: bool = setting(False, "Tokenize again even when a cached result matches.")
+    preprocessing_num_workers: OptionalLimit = setting(None, "Most processes that prepare data. Unset: automatic.")
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> "DataSettings":
+        if self.val_size and self.eval_dataset:
+            raise ValueError("val_size and eval_dataset both give evaluation data; keep one")
+        if self.streaming and 0 < self.val_size < 1:
+            raise ValueError("with streaming the number of rows is unknown, so val_size must be a count")
+        if shares := self.interleave_probs:
+            if self.mix_strategy == "concat":
+                raise ValueError("interleave_probs needs a mix_strategy that interleaves, such as interleave_under")
+            if self.dataset and len(shares) != len(self.dataset):
+                raise ValueError(f"interleave_probs has {len(shares)} values, and dataset has {len(self.dataset)}")
+            if not math.isclose(sum(shares), 1, abs_tol=1e-6):
+                raise ValueError(f"interleave_probs must add up to 1, not {sum(shares):g}")
+        return self
+
+    def idle_keys(self) -> list[str]:
+        return [] if self.streaming else ["buffer_size"]
 
 
 class EncodingSettings(Section):
-    stage: Literal["pt", "sft"] = "sft"
-    template: str | None = None
-    cutoff_len: int = 2048
-    train_on_prompt: bool = False
-    mask_history: bool = False
-    default_system: str | None = None
-    enable_thinking: bool | None = True
-    preserve_thinking: bool = False
+    stage: Literal["pt", "sft"] = setting("sft", "Learn plain text (`pt`) or the answers in conversations (`sft`).")
+    template: str | None = setting(None, "Name of a chat template. Unset: the model's own.")
+    cutoff_len: int = setting(2048, "Most tokens in a sample, prompt and answer together.", ge=2)
+    train_on_prompt: bool = setting(False, "Put the loss on prompts as well as answers.")
+    mask_history: bool = setting(False, "Put the loss on the last answer only.")
+    default_system: str | None = setting(None, "System text for rows that have none.")
+    enable_thinking: bool | None = setting(True, "Train reasoning (true), strip it (false), or follow each row (null).")
+    preserve_thinking: bool = setting(False, "Keep the reasoning of earlier turns in the context.")
+
+    @model_validator(mode="after")
+    def _check_masks(self) -> "EncodingSettings":
+        if self.train_on_prompt and self.mask_history:
+            raise ValueError("train_on_prompt and mask_history contradict each other; keep one")
+        if self.stage != "sft" and (self.train_on_prompt or self.mask_history):
+            raise ValueError(f"train_on_prompt and mask_history are for stage: sft, not {self.stage}")
+        return self
 
 
 class ScheduleSettings(Section):
-    per_device_train_batch_size: int = 8
-    gradient_accumulation_steps: int = 1
-    num_train_epochs: float = 3.0
-    max_steps: int = -1
-    seed: int = 42
-    disable_shuffling: bool = False
-    dataloader_drop_last: bool = False
+    per_device_train_batch_size: int = setting(8, "Times accumulation and devices: samples per step.", ge=1)
+    gradient_accumulation_steps: int = setting(1, "Multiplies samples per step; the plan sizes micro-batches.", ge=1)
+    num_train_epochs: float = setting(3.0, "Passes over the data.", ge=0)
+    max_steps: int = setting(-1, "Steps to take. When positive, it wins over `num_train_epochs`.")
+    seed: int = setting(42, "Seeds the order of data, new weights and dropout.", ge=0, lt=2**32)
+    disable_shuffling: bool = setting(False, "Take samples in the order of the data.")
+    dataloader_drop_last: bool = setting(False, "Leave out each epoch's last step when it is short of samples.")
 
     @property
     def samples_per_rank(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps
 
+    @field_validator("max_steps")
+    @classmethod
+    def _one_way_to_be_unset(cls, steps: int) -> int:
+        return steps if steps > 0 else -1
+
 
 class OptimizerSettings(Section):
-    learning_rate: float = 5e-5
-    lr_scheduler_type: str = "linear"
-    lr_scheduler_kwargs: dict[str, Any] = {}
-    warmup_ratio: float = 0.0
-    warmup_steps: float = 0
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-    adam_beta1: float = 0.9
-    adam_beta2: float = 0.999
-    adam_epsilon: float = 1e-8
-    loraplus_lr_ratio: float | None = None
+    learning_rate: float = setting(5e-5, "AdamW's peak rate.", ge=0)
+    lr_scheduler_type: ScheduleName = setting("linear", "How the rate moves after the warm-up.")
+    lr_scheduler_kwargs: dict[str, Any] = setting({}, "The schedule's own arguments, as in transformers.")
+    warmup_ratio: float = setting(0.0, "Share of the run spent warming up.", ge=0, le=1)
+    warmup_steps: CountOrFraction = setting(0.0, "Warm-up steps, or a fraction of the run. Wins over the ratio.", ge=0)
+    weight_decay: float = setting(0.0, "AdamW's decoupled weight decay.", ge=0)
+    max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm; 0 turns clipping off.", ge=0)
+    adam_beta1: float = setting(0.9, "Decay of the gradient's running mean.", ge=0, lt=1)
+    adam_beta2: float = setting(0.999, "Decay of the squared gradient's running mean.", ge=0, lt=1)
+    adam_epsilon: float = setting(1e-8, "Added to AdamW's denominator.", gt=0)
+    loraplus_lr_ratio: float | None = setting(None, "LoRA+: the rate of the B matrices over that of A.", gt=0)
+
+    def warmup(self, total_steps: int) -> int:
+        """The warm-up's length in steps."""
+        if self.warmup_steps >= 1:
+            return int(self.warmup_steps)
+        return math.ceil(total_steps * (self.warmup_steps or self.warmup_ratio))
+
+    def scheduler_arguments(self, total_steps: int) -> dict[str, Any]:
+        """What transformers' `get_scheduler` takes as `scheduler_specific_kwargs`."""
+        if self.lr_scheduler_type != "warmup_stable_decay":
+            return dict(self.lr_scheduler_kwargs)
+        # LLaMA-Factory holds the rate for a third of what follows the warm-up.
+        remaining = max(0, total_steps - self.warmup(total_steps))
+        stable = self.lr_scheduler_kwargs.get("num_stable_steps", remaining // 3)
+        return {"num_decay_steps": max(0, remaining - stable), **self.lr_scheduler_kwargs}
+
+    @field_validator("lr_scheduler_kwargs")
+    @classmethod
+    def _fit_the_schedule(cls, arguments: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        name = info.data.get("lr_scheduler_type")
+        return checked_arguments(name, arguments) if name else arguments
+
+    @model_validator(mode="after")
+    def _floor_is_given(self) -> "OptimizerSettings":
+        floors = self.lr_scheduler_kwargs.keys() & {"min_lr", "min_lr_rate"}
+        if self.lr_scheduler_type.endswith("with_min_lr") and len(floors) != 1:
+            raise ValueError(f"{self.lr_scheduler_type} needs one of min_lr and min_lr_rate in lr_scheduler_kwargs")
+        return self
+
+    def idle_keys(self) -> list[str]:
+        if self.lr_scheduler_type == "constant":
+            return ["warmup_ratio", "warmup_steps"]
+        return ["warmup_ratio"] if self.warmup_steps else []
 
 
 class ComputeSettings(Section):
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    bf16: bool = False
-    fp16: bool = False
-    use_cpu: bool = False
-    gradient_checkpointing: bool | None = None
-    disable_gradient_checkpointing: bool | None = None
-    torch_compile: bool | None = None
-    micro_batch_tokens: int | None = None
-    sharding: Literal["auto", "none", "zero2", "zero3"] = "auto"
-    offload: Literal["none", "optimizer", "all"] = "none"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "Number format. Wins over `bf16` and `fp16`.")
+    bf16: bool = setting(False, "Compute in bf16, or in the nearest safe format that the device has.")
+    fp16: bool = setting(False, "Compute in fp16 with loss scaling, or in the nearest safe format.")
+    use_cpu: bool = setting(False, "Train on the CPU even when there is a card.")
+    gradient_checkpointing: bool | None = setting(None, "Recompute every layer, or none. Unset: as memory requires.")
+    disable_gradient_checkpointing: bool | None = setting(None, "True forbids recomputation; false changes nothing.")
+    torch_compile: bool | None = setting(None, "Compile the step. Unset: when the run is long enough to repay it.")
+    micro_batch_tokens: int | None = setting(None, "Most tokens in one forward pass. Unset: planned.", ge=1)
+    sharding: Literal["auto", "none", "zero2", "zero3"] = setting(
+        "auto", "Split gradients and optimizer state (`zero2`), or weights too (`zero3`), across devices."
+    )
+    offload: Literal["none", "optimizer", "all"] = setting("none", "Keep optimizer state, or weights too, on the host.")
+
+    @property
+    def recompute(self) -> bool | None:
+        """What the user demanded of recomputation; None leaves it to the plan."""
+        return False if self.disable_gradient_checkpointing else self.gradient_checkpointing
+
+    @model_validator(mode="after")
+    def _check_contradictions(self) -> "ComputeSettings":
+        if self.bf16 and self.fp16 and self.precision == "auto":
+            raise ValueError("bf16 and fp16 are both true; keep one")
+        if self.gradient_checkpointing and self.disable_gradient_checkpointing:
+            raise ValueError("gradient_checkpointing and disable_gradient_checkpointing are both true; keep one")
+        return self
 
 
 class OutputSettings(Section):
-    output_dir: Path | None = None
-    overwrite_output_dir: bool = False
-    resume_from_checkpoint: Path | None = None
-    logging_strategy: Literal["no", "steps", "epoch"] = "steps"
-    logging_steps: float = 500
-    logging_first_step: bool = False
-    save_strategy: Literal["no", "steps", "epoch"] = "steps"
-    save_steps: float = 500
-    save_total_limit: int | None = None
-    save_only_model: bool = False
-    eval_strategy: Literal["no", "steps", "epoch"] = "no"
-    eval_steps: float | None = None
-    eval_on_start: bool = False
-    do_eval: bool = False
-    plot_loss: bool = False
-    report_to: tuple[str, ...] = ()
-    logging_dir: Path | None = None
+    output_dir: OptionalPath = setting(None, "Where the result, checkpoints and logs go. Training needs it.")
+    overwrite_output_dir: bool = setting(False, "Replace a finished or different run in `output_dir`.")
+    resume_from_checkpoint: OptionalPath = setting(None, "A checkpoint to continue. Unset, true or false: the latest.")
+    logging_strategy: Strategy = setting("steps", "When to log.")
+    logging_steps: CountOrFraction = setting(500.0, "Steps between log entries, or a fraction of the run.", gt=0)
+    logging_first_step: bool = setting(False, "Log the first step too.")
+    save_strategy: Strategy = setting("steps", "When to save checkpoints.")
+    save_steps: CountOrFraction = setting(500.0, "Steps between checkpoints, or a fraction of the run.", gt=0)
+    save_total_limit: OptionalLimit = setting(None, "Keep only the newest n checkpoints.")
+    save_only_model: bool = setting(False, "Leave the optimizer's state out of checkpoints.")
+    eval_strategy: Strategy = setting("no", "When to evaluate during training.")
+    eval_steps: CountOrFraction | None = setting(None, "Likewise for evaluation. Unset: `logging_steps`.", gt=0)
+    eval_on_start: bool = setting(False, "Evaluate before the first step.")
+    do_eval: bool = setting(False, "Evaluate at the end. Any `eval_strategy` turns it on.")
+    plot_loss: bool = setting(False, "Draw `training_loss.png`.")
+    report_to: Names = setting((), "`tensorboard` or `none`. Other trackers are noted and left out.")
+    logging_dir: OptionalPath = setting(None, "Where TensorBoard's files go, if not under `output_dir`.")
+
+    def idle_keys(self) -> list[str]:
+        kinds = ("logging", "save", "eval")
+        idle = [f"{kind}_steps" for kind in kinds if getattr(self, f"{kind}_strategy") != "steps"]
+        return idle if self.report_to else [*idle, "logging_dir"]
+
+
+class Refusal(NamedTuple):
+    """A setting that would change what is learned, and that cannot be honoured."""
+
+    key: str
+    value: Any
+    message: str
 
 
 class Recipe(Section):
@@ -137,3 +259,55 @@ class Recipe(Section):
     compute: ComputeSettings = ComputeSettings()
     output: OutputSettings = OutputSettings()
     notes: tuple[str, ...] = ()
+    refusals: tuple[Refusal, ...] = ()
+
+    def __eq__(self, other: object) -> bool:
+        """Recipes are equal when they ask for the same job; notes and secrets do not count."""
+        return isinstance(other, Recipe) and self.resolved() == other.resolved()
+
+    def check_trainable(self) -> None:
+        """Raises one error that names everything between this recipe and a training run."""
+        if self.refusals:
+            problems, remedy = [refusal.message for refusal in self.refusals], "Remove or change each setting named."
+        else:
+            problems, remedy = self._training_faults(), ""
+        if problems:
+            raise RecipeError("\n  ".join(["This recipe cannot be trained:", *problems]), remedy)
+
+    def _training_faults(self) -> list[str]:
+        data, output, schedule = self.data, self.output, self.schedule
+        asker = "eval_strategy" if output.eval_strategy != "no" else "do_eval" if output.do_eval else "eval_on_start"
+        model_folder = Path(self.model.model_name_or_path)
+        rules = {
+            "dataset is missing: give a name from dataset_info.json, or the path of a file": not data.dataset,
+            "output_dir is missing: give a folder for the result": not output.output_dir,
+            "output_dir is the base model's own folder: choose another": (
+                output.output_dir and model_folder.is_dir() and output.output_dir.resolve() == model_folder.resolve()
+            ),
+            f"{asker} asks for evaluation, which has no data: set val_size or eval_dataset": (
+                (output.do_eval or output.eval_on_start) and not (data.val_size or data.eval_dataset)
+            ),
+            "streaming data has no known length: set max_steps": data.streaming and schedule.max_steps < 0,
+            "num_train_epochs is 0: raise it, or set max_steps": not schedule.num_train_epochs
+            and schedule.max_steps < 0,
+        }
+        return [problem for problem, broken in rules.items() if broken]
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting under today's name, without secrets: itself a recipe, which reads back equal."""
+        values: dict[str, Any] = {"do_train": True}
+        for name in SECTIONS:
+            values |= getattr(self, name).model_dump(mode="json", exclude=SECRET_KEYS)
+        return values | {refusal.key: refusal.value for refusal in self.refusals}
+
+    def to_yaml(self) -> str:
+        return write_yaml(self.resolved())
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: field.annotation
+    for name, field in Recipe.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+}
+FIELDS = {key: field for section in SECTIONS.values() for key, field in section.model_fields.items()}
+SECRET_KEYS = frozenset(key for key, field in FIELDS.items() if field.annotation == SecretStr | None)

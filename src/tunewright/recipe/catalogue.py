@@ -1,0 +1,261 @@
+"""Every key that LLaMA-Factory, transformers or FastChat has had, other than the fields of `settings`.
+
+A group maps each key to its harmless value, or a tuple of them; null is always harmless. Any other value is noted
+(`NO_EFFECT`) or refused (`REFUSED`). To honour a key, delete it here and add its field.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Group(NamedTuple):
+    reason: str
+    keys: dict[str, Any]
+
+
+RENAMED = {
+    "activation_checkpointing": "gradient_checkpointing",
+    "activation_checkpointing_kwargs": "gradient_checkpointing_kwargs",
+    "badam_switch_block_every": "badam_switch_interval",
+    "cache_path": "tokenized_path",
+    "dev_ratio": "val_size",
+    "dpo_beta": "pref_beta",
+    "dpo_ftx": "pref_ftx",
+    "dpo_loss": "pref_loss",
+    "dpo_ref_model": "ref_model",
+    "dpo_ref_model_checkpoint": "ref_model_adapters",
+    "evaluation_strategy": "eval_strategy",
+    "hf_auth_token": "hf_hub_token",
+    "image_dir": "media_dir",
+    "lora_bf16_mode": "pure_bf16",
+    "lora_r": "lora_rank",
+    "lora_target_modules": "lora_target",
+    "model_max_length": "cutoff_len",
+    "name_module_trainable": "freeze_trainable_modules",
+    "neft_alpha": "neftune_noise_alpha",
+    "new_special_tokens": "add_special_tokens",
+    "no_cuda": "use_cpu",
+    "num_layer_trainable": "freeze_trainable_layers",
+    "per_gpu_eval_batch_size": "per_device_eval_batch_size",
+    "per_gpu_train_batch_size": "per_device_train_batch_size",
+    "ppo_logger": "report_to",
+    "prompt_template": "template",
+    "ref_model_checkpoint": "ref_model_adapters",
+    "reward_model_checkpoint": "reward_model_adapters",
+    "sft_packing": "packing",
+    "source_prefix": "default_system",
+    "system_prompt": "default_system",
+    "use_cache": "use_kv_cache",
+}
+
+# Keys that `dialects` and `sharding` turn into others.
+TRANSLATED = {
+    "checkpoint_dir": "`adapter_name_or_path`; for full and freeze tuning, `model_name_or_path`.",
+    "data_path": "Marks a FastChat command: `dataset` is this file, with FastChat's prompt and defaults.",
+    "data_seed": "Accepted when it equals `seed`, which orders the data. Refused otherwise.",
+    "deepspeed": "A DeepSpeed file or mapping: `sharding`, `offload`, and the training values that it states.",
+    "do_train": "True when left out, unless the recipe only evaluates or predicts. False is refused.",
+    "eval_data_path": "`eval_dataset` is this file.",
+    "fsdp": "`sharding` and `offload`.",
+    "fsdp_config": "With `fsdp`: `sharding`, `offload` and `gradient_checkpointing`.",
+    "image_resolution": "`image_max_pixels`; a value up to 2048 is a side, and is squared.",
+    "max_source_length": "`cutoff_len` is its sum with `max_target_length` (512 each by default).",
+    "max_target_length": "See `max_source_length`.",
+    "orpo_beta": "`pref_beta`, for `stage: orpo`.",
+    "pure_bf16": "`bf16`. Trainable weights and optimizer state stay in fp32.",
+    "q_lora": "`quantization_bit: 4`.",
+    "resume_lora_training": "The opposite of `create_new_adapter`.",
+    "train_mm_proj_only": "Freezes the vision tower and the language model, and unfreezes the projector.",
+    "video_resolution": "`video_max_pixels`; a value up to 2048 is a side, and is squared.",
+}
+TRANSLATED_SWITCHES = ("do_train", "pure_bf16", "q_lora", "resume_lora_training", "train_mm_proj_only")
+
+# Values of honoured keys.
+REFUSED_VALUES = {
+    "stage": dict.fromkeys(("dpo", "kto", "rm", "ppo"), "only the stages sft and pt are supported"),
+    "finetuning_type": {"oft": "OFT is not supported; use lora, freeze or full"},
+    "precision": {"fp8": "fp8 is not supported; use bf16"},
+    "lr_scheduler_type": dict.fromkeys(
+        ("reduce_lr_on_plateau", "greedy"), "schedules that follow a metric are not supported"
+    ),
+    "save_strategy": {"best": "choosing a best checkpoint is not supported; use steps or epoch"},
+}
+
+# fmt: off
+OTHER_TRACKERS = (
+    "azure_ml", "clearml", "codecarbon", "comet_ml", "dagshub", "dvclive", "flyte", "kubeflow", "mlflow", "neptune",
+    "swanlab", "trackio", "wandb",
+)
+
+REFUSED = (
+    Group("training a quantised model is not supported", {"quantization_bit": "none"}),
+    Group("fp8 is not supported; use bf16", {"fp8": False}),
+    Group("images, video and audio are not supported", {
+        "freeze_vision_tower": True, "freeze_multi_modal_projector": True, "freeze_language_model": False,
+        "image_max_pixels": 589824, "image_min_pixels": 1024, "video_max_pixels": 65536, "video_min_pixels": 256,
+        "video_fps": 2, "video_maxlen": 128, "audio_sampling_rate": 16000, "use_audio_in_video": False,
+        "image_do_pan_and_scan": False, "crop_to_patches": False, "visual_inputs": False,
+    }),
+    Group("the only optimizer is AdamW with 32-bit state", {
+        "optim": (
+            "adamw_torch", "adamw_torch_fused", "adamw_torch_npu_fused", "adamw_torch_xla", "adamw_apex_fused",
+            "adamw_hf", "paged_adamw_32bit",
+        ),
+        "adafactor": False, "use_adam_mini": False, "use_muon": False, "use_galore": False, "use_apollo": False,
+        "use_badam": False,
+    }),
+    Group("the only loss is plain cross-entropy on labelled tokens", {
+        "label_smoothing_factor": 0, "moe_aux_loss_coef": 0, "use_dft_loss": False, "use_asft_loss": False,
+        "use_eaft_loss": False, "ignore_pad_token_for_loss": True,
+    }),
+    Group("NEFTune is not supported", {"neftune_noise_alpha": 0}),
+    Group("PiSSA is not supported", {"pissa_init": False, "pissa_convert": False}),
+    Group("LoRA+ has no separate rate for embeddings", {"loraplus_lr_embedding": 1e-6}),
+    Group("changing the model's architecture is not supported", {
+        "rope_scaling": "none", "shift_attn": False, "mixture_of_depths": None, "use_llama_pro": False,
+    }),
+    Group("changing the tokenizer is not supported", {
+        "add_tokens": None, "add_special_tokens": None, "new_special_tokens_config": None, "resize_vocab": False,
+        "split_special_tokens": False,
+    }),
+    Group("the tool syntax is the template's; choose another template", {"tool_format": None}),
+    Group("give the adapter's own folder in adapter_name_or_path", {"adapter_folder": None}),
+    Group("set split in the data set's entry in dataset_info.json", {"split": "train"}),
+    Group("samples are drawn at random, or in order with disable_shuffling; batches have no padding to save", {
+        "group_by_length": False, "sortish_sampler": False, "train_sampling_strategy": "random",
+    }),
+    Group("a resumed run always continues at the sample where it stopped", {"ignore_data_skip": False}),
+    Group("choosing a best checkpoint and stopping early are not supported", {
+        "load_best_model_at_end": False, "early_stopping_steps": None,
+    }),
+    Group("prediction is not supported", {"do_predict": False, "predict_with_generate": False}),
+    Group("benchmark evaluation is not supported", {"task": None}),
+    Group("export is not supported", {"export_dir": None}),
+    Group("other training back ends are not supported", {
+        "engine": "fsdp", "use_kt": False, "use_mca": False, "use_megatron_bridge": False, "use_hyper_parallel": False,
+    }),
+)
+
+NO_EFFECT = (
+    Group("Kernels and memory use are chosen by the plan.", {
+        "flash_attn": ("auto", False), "use_unsloth": False, "use_unsloth_gc": False, "enable_liger_kernel": False,
+        "use_liger_kernel": False, "liger_kernel_config": None, "use_v1_kernels": False, "use_reentrant_gc": True,
+        "gradient_checkpointing_kwargs": None, "low_cpu_mem_usage": True, "offload_folder": "offload",
+        "auto_find_batch_size": False, "torch_empty_cache_steps": None, "torch_compile_backend": None,
+        "torch_compile_mode": None, "torchdynamo": None, "jit_mode_eval": False, "use_ipex": False,
+        "use_kv_cache": (True, False), "past_index": -1, "full_determinism": False,
+    }),
+    Group("`precision` decides every number format.", {
+        "tf32": False, "bf16_full_eval": False, "fp16_full_eval": False, "fp16_opt_level": "O1",
+        "fp16_backend": "auto", "half_precision_backend": "auto", "upcast_layernorm": False,
+        "upcast_lmhead_output": False,
+    }),
+    Group("Data is tokenized once, cached, and batched without padding.", {
+        "dataloader_num_workers": 0, "dataloader_pin_memory": True, "dataloader_persistent_workers": False,
+        "dataloader_prefetch_factor": None, "dataloader_multiprocessing_context": None, "dataloader_in_order": True,
+        "preprocessing_batch_size": 1000, "data_shared_file_system": False, "lazy_preprocess": False,
+        "use_fast_tokenizer": True, "padding_side": "right", "reserved_label_len": 1, "remove_unused_columns": True,
+        "label_names": None, "length_column_name": "length", "dispatch_batches": False, "split_batches": False,
+    }),
+    Group("Evaluation reports the loss, in batches that the plan sizes.", {
+        "per_device_eval_batch_size": 8, "eval_accumulation_steps": None, "eval_delay": 0,
+        "prediction_loss_only": (True, False), "eval_do_concat_batches": True, "eval_use_gather_object": False,
+        "batch_eval_metrics": False, "include_for_metrics": None, "include_inputs_for_metrics": False,
+        "use_legacy_prediction_loop": False, "compute_accuracy": False, "metric_for_best_model": None,
+        "greater_is_better": False,
+    }),
+    Group("Devices and processes are set up without it.", {
+        "local_rank": -1, "ddp_timeout": 1800, "ddp_backend": None, "ddp_find_unused_parameters": False,
+        "ddp_bucket_cap_mb": None, "ddp_broadcast_buffers": False, "ddp_static_graph": False, "xpu_backend": None,
+        "sharded_ddp": None, "fsdp_min_num_params": 0, "fsdp_transformer_layer_cls_to_wrap": None,
+        "accelerator_config": None, "parallelism_config": None, "tp_size": (0, 1), "mp_parameters": None,
+        "average_tokens_across_devices": True, "use_mps_device": False, "tpu_num_cores": None,
+        "tpu_metrics_debug": False, "master_addr": None, "master_port": None, "ray_num_workers": 1,
+        "ray_init_kwargs": None, "ray_run_name": None, "ray_storage_path": None, "ray_storage_filesystem": None,
+        "ray_scope": "last", "resources_per_worker": None, "placement_strategy": "PACK",
+    }),
+    Group("Logs and checkpoints have one form, and tokens are always counted.", {
+        "include_num_input_tokens_seen": (True, False, "all", "non_padding"),
+        "include_tokens_per_second": (True, False), "include_effective_tokens_per_second": (True, False),
+        "log_level": "passive", "log_level_replica": "warning", "log_on_each_node": True, "disable_tqdm": False,
+        "logging_nan_inf_filter": True, "skip_memory_metrics": True, "debug": None, "print_param_status": False,
+        "save_safetensors": True, "save_on_each_node": False, "enable_jit_checkpoint": (True, False),
+        "restore_callback_states_from_checkpoint": False, "disable_version_checking": False,
+    }),
+    Group("The only tracker is TensorBoard.", {
+        "run_name": None, "project": "huggingface", "trackio_space_id": None, "trackio_bucket_id": None,
+        "trackio_static_space_id": None, "use_swanlab": False, "swanlab_project": "llamafactory",
+        "swanlab_mode": "cloud", "swanlab_workspace": None, "swanlab_run_name": None, "swanlab_api_key": None,
+        "swanlab_logdir": None, "swanlab_lark_webhook_url": None, "swanlab_lark_secret": None,
+    }),
+    Group("There is no built-in profiler.", {
+        "enable_torch_profiler": False, "profiler_output_dir": None, "profile_modules": None,
+        "profiler_wait_steps": 1, "profiler_warmup_steps": 1, "profiler_active_steps": 1, "profiler_repeat": 1,
+        "profiler_record_shapes": True, "profiler_profile_memory": True, "profiler_with_stack": True,
+    }),
+    Group("Nothing is uploaded. Downloads use `hf_hub_token`, `ms_hub_token` or your saved login.", {
+        "push_to_hub": False, "hub_model_id": None, "hub_token": None, "hub_private_repo": False,
+        "hub_strategy": "every_save", "hub_always_push": False, "hub_revision": None, "push_to_hub_model_id": None,
+        "push_to_hub_organization": None, "push_to_hub_token": None, "use_auth_token": (True, False),
+        "om_hub_token": None,
+    }),
+    Group("It steers generation, which training does not do.", {
+        "do_sample": True, "temperature": 0.95, "top_p": 0.7, "top_k": 50, "num_beams": 1, "max_length": 1024,
+        "max_new_tokens": 1024, "repetition_penalty": 1, "length_penalty": 1, "skip_special_tokens": True,
+        "eval_num_beams": None, "generation_max_length": None, "generation_num_beams": None,
+        "generation_config": None, "infer_backend": "huggingface", "infer_dtype": "auto", "vllm_maxlen": 4096,
+        "vllm_gpu_util": 0.7, "vllm_enforce_eager": False, "vllm_max_lora_rank": 32, "vllm_config": None,
+        "sglang_maxlen": 4096, "sglang_mem_fraction": 0.7, "sglang_tp_size": -1, "sglang_config": None,
+        "sglang_lora_backend": "triton",
+    }),
+    Group("It belongs to the stages dpo, kto, rm and ppo.", {
+        "pref_beta": 0.1, "pref_loss": "sigmoid", "pref_ftx": 0, "pref_bco_weight": 0, "dpo_label_smoothing": 0,
+        "simpo_gamma": 0.5, "ld_alpha": None, "kto_chosen_weight": 1, "kto_rejected_weight": 1, "ref_model": None,
+        "ref_model_adapters": None, "ref_model_quantization_bit": None, "reward_model": None,
+        "reward_model_adapters": None, "reward_model_quantization_bit": None, "reward_model_type": "lora",
+        "ppo_buffer_size": 1, "ppo_epochs": 4, "ppo_target": 6, "ppo_score_norm": False, "ppo_whiten_rewards": False,
+    }),
+    Group("It belongs to `quantization_bit`.", {
+        "quantization_method": ("bnb", "bitsandbytes"), "quantization_type": "nf4", "double_quantization": True,
+        "quantization_device_map": None,
+    }),
+    Group("It belongs to `export_dir`.", {
+        "export_size": 5, "export_device": "cpu", "export_legacy_format": False, "export_hub_model_id": None,
+        "export_quantization_bit": None, "export_quantization_dataset": None, "export_quantization_nsamples": 128,
+        "export_quantization_maxlen": 1024,
+    }),
+    Group("It belongs to another optimizer.", {
+        "optim_args": None, "optim_target_modules": None, "galore_target": "all", "galore_rank": 16,
+        "galore_update_interval": 200, "galore_scale": 2, "galore_proj_type": "std", "galore_layerwise": False,
+        "apollo_target": "all", "apollo_rank": 16, "apollo_update_interval": 200, "apollo_scale": 32,
+        "apollo_proj": "random", "apollo_proj_type": "std", "apollo_scale_type": "channel", "apollo_layerwise": False,
+        "apollo_scale_front": False, "badam_mode": "layer", "badam_start_block": None,
+        "badam_switch_mode": "ascending", "badam_switch_interval": 50, "badam_update_ratio": 0.05,
+        "badam_mask_mode": "adjacent", "badam_verbose": 0,
+    }),
+    Group("It belongs to another back end: KTransformers, Megatron or HyperParallel.", {
+        "kt_config": None, "kt_cpu_activation": None, "kt_weight_path": None, "kt_non_expert_weight_path": None,
+        "kt_expert_checkpoint_path": None, "kt_use_lora_experts": False, "kt_lora_expert_num": None,
+        "kt_lora_expert_intermediate_size": None, "kt_optimize_rule": None, "kt_maxlen": None,
+        "kt_use_cuda_graph": True, "kt_mode": None, "kt_force_think": False, "cpu_infer": None, "chunk_size": None,
+        "hyper_parallel_args": None, "hyper_parallel_cp_size": 1, "tensor_model_parallel_size": 1,
+        "pipeline_model_parallel_size": 1, "expert_model_parallel_size": 1, "context_parallel_size": 1,
+        "virtual_pipeline_model_parallel_size": None, "sequence_parallel": False, "use_packed_sequences": False,
+        "export_hf_on_finish": False, "use_distributed_optimizer": True, "overlap_param_gather": True,
+        "overlap_grad_reduce": True, "mixed_precision": "bf16_mixed", "recompute_granularity": None,
+        "recompute_method": None, "recompute_num_layers": None, "account_for_embedding_in_pipeline_split": False,
+        "account_for_loss_in_pipeline_split": False, "bias_activation_fusion": False, "apply_rope_fusion": False,
+        "masked_softmax_fusion": False, "cross_entropy_loss_fusion": False, "moe_grouped_gemm": False,
+        "moe_token_dispatcher_type": None, "calculate_per_token_loss": False, "megatron_pretrained_checkpoint": None,
+        "extra_config": None,
+    }),
+    Group("It only adjusts a feature that is off or refused.", {
+        "media_dir": None, "oft_rank": 0, "oft_block_size": 32, "oft_target": "all", "module_dropout": 0,
+        "pissa_iter": 16, "init_special_tokens": "noise_init", "asft_alpha": 0.1, "eaft_alpha": 1,
+        "fp8_backend": "auto", "fp8_enable_fsdp_float8_all_gather": False, "task_dir": "evaluation",
+        "lang": "en", "n_shot": 5, "batch_size": 4, "save_dir": None, "download_mode": None,
+    }),
+    Group("The tool that had it ignored it, or read it from the model.", {
+        "lora_weight_path": None, "num_hidden_layers": None, "compute_dtype": None,
+    }),
+)
+# fmt: on
