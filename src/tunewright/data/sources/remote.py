@@ -1,0 +1,91 @@
+"""Data on hubs and in buckets. Each client is imported only when an entry asks for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import SecretStr
+
+from tunewright.errors import DataError, TunewrightError
+from tunewright.recipe.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from tunewright.data.sources.registry import Entry
+
+
+def fetch_registry(repository: str, name: str, model: ModelSettings) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with fetching(f"{name} of {repository}"):
+        token = _revealed(model.hf_hub_token)
+        return Path(hf_hub_download(repository, name, repo_type="dataset", token=token, cache_dir=model.cache_dir))
+
+
+def load_from_hub(entry: "Entry", model: ModelSettings, streaming: bool) -> Any:
+    """A `datasets.Dataset`, or an `IterableDataset` when streaming."""
+    shared: dict[str, Any] = {"data_dir": entry.folder, "split": entry.split}
+    if model.cache_dir:
+        shared["cache_dir"] = str(model.cache_dir)
+    with fetching(entry.location):
+        if entry.origin == "modelscope":
+            from modelscope import MsDataset
+
+            token = _revealed(model.ms_hub_token)
+            rows = MsDataset.load(
+                entry.location, subset_name=entry.subset, token=token, use_streaming=streaming, **shared
+            )
+            return rows.to_hf_dataset() if isinstance(rows, MsDataset) else rows
+        if entry.origin == "openmind":
+            from openmind import OmDataset
+
+            return OmDataset.load_dataset(entry.location, name=entry.subset, streaming=streaming, **shared)
+        from datasets import load_dataset
+
+        token = _revealed(model.hf_hub_token)
+        return load_dataset(entry.location, name=entry.subset, token=token, streaming=streaming, **shared)
+
+
+def download_from_bucket(url: str, folder: Path) -> Path:
+    """Copies an object, or those directly under a prefix, into `folder`, and returns it."""
+    import fsspec
+
+    protocol, _, path = url.partition("://")
+    if protocol not in ("s3", "gs", "gcs"):
+        raise DataError(f"cloud_file_name {url!r} is not in a bucket.", "It must start with s3:// or gs://.")
+    with fetching(url):
+        try:
+            bucket = fsspec.filesystem(protocol, **({"anon": True} if protocol == "s3" else {"token": "anon"}))
+            objects = bucket.find(path, maxdepth=1)
+        except OSError:
+            objects = []
+        if not objects:  # not public
+            bucket = fsspec.filesystem(protocol)
+            objects = bucket.find(path, maxdepth=1)
+        if not objects:
+            raise FileNotFoundError("there is no such object")
+        for name in objects:
+            bucket.get_file(name, str(folder / Path(name).name))
+    return folder
+
+
+@contextmanager
+def fetching(what: str) -> Iterator[None]:
+    """Clients fail in many ways of their own; the user needs to know which data set it was."""
+    try:
+        yield
+    except TunewrightError:
+        raise
+    except ImportError as error:
+        remedy = f"Run: pip install {error.name.partition('.')[0]}" if error.name else "Install it with pip."
+        raise DataError(f"Fetching {what} needs a package that is not installed: {error}", remedy) from error
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise DataError(
+            f"{what} could not be fetched: {reason}",
+            "Check its name, subset and split, your access token, and the network (HF_ENDPOINT selects a mirror).",
+        ) from error
+
+
+def _revealed(token: SecretStr | None) -> str | None:
+    return token.get_secret_value() if token else None
