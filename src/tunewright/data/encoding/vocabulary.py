@@ -25,9 +25,10 @@ def load_tokenizer(model: ModelSettings) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        # Naming `fix_mistral_regex` keeps out the mistral-common backend, which cannot render a Jinja template.
-        options = {"fix_mistral_regex": None} if (folder / "tekken.json").exists() else {}
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code, **options)
+        # Mistral's own format has no Jinja template to render.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=model.trust_remote_code, mistral_format=False
+        )
     except Exception as error:  # a model's own code and the Rust reader raise anything
         if "trust_remote_code" in str(error):
             raise RecipeError(
