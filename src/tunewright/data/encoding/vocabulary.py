@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from tunewright.data.encoding.words import WordTokenizer
 from tunewright.errors import RecipeError
 from tunewright.hub import model_folder
 from tunewright.recipe.settings import ModelSettings
@@ -100,13 +101,15 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self.added: dict[str, int] = {text: id_ for text, id_ in tokenizer.get_added_vocab().items() if text.strip()}
         self.added_pattern = re.compile("|".join(map(re.escape, sorted(self.added, key=len, reverse=True))) or "(?!)")
-        self._backend = None
+        self._backend = self._words = None
         if _has_backend(tokenizer):
             # A copy of our own, because a post-processor may trim spaces off the offsets.
             self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
             self._backend.post_processor = None
             self._backend.no_padding()
             self._backend.no_truncation()
+            words = WordTokenizer(self._backend)
+            self._words = words if words.suits() else None
 
     def ids(self, text: str) -> list[int]:
         if self._backend is None:
@@ -129,15 +132,23 @@ class Vocabulary:
         """Each text's tokens, and for each of its spans of characters, the tokens that overlap it."""
         if self._backend is None:
             return [self._locate_by_prefix(text, spans) for text, spans in texts]
+        # A span closes with an end token, so its last character lies in exactly one token.
+        edges = [[edge for start, end in spans for edge in (start, end - 1)] for _, spans in texts]
+        if self._words:
+            found = [self._words.encode(text, each) for (text, _), each in zip(texts, edges, strict=True)]
+        else:
+            encodings = self._backend.encode_batch([text for text, _ in texts], add_special_tokens=False)
+            found = [
+                (np.array(encoding.ids, np.int32), [*map(encoding.char_to_token, each)])
+                for encoding, each in zip(encodings, edges, strict=True)
+            ]
         located = []
-        encodings = self._backend.encode_batch([text for text, _ in texts], add_special_tokens=False)
-        for (text, spans), encoding in zip(texts, encodings, strict=True):
-            # A span closes with an end token, so its last character lies in exactly one token.
-            found = [(encoding.char_to_token(start), encoding.char_to_token(end - 1)) for start, end in spans]
-            if any(None in pair for pair in found):  # the normaliser removed a character
+        for (text, spans), (ids, tokens) in zip(texts, found, strict=True):
+            known = [token for token in tokens if token is not None]
+            if len(known) < len(tokens):  # the normaliser removed a character
                 located.append(self._locate_by_prefix(text, spans))
             else:
-                located.append((np.array(encoding.ids, np.int32), [(first, last + 1) for first, last in found]))
+                located.append((ids, [(known[i], known[i + 1] + 1) for i in range(0, len(known), 2)]))
         return located
 
     def _locate_by_prefix(self, text: str, spans: Sequence[Span]) -> tuple[Ids, list[Span]]:
