@@ -1,6 +1,7 @@
 """What training asks of a device. The defaults are the ones that are safe anywhere."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ class Device(ABC):
     card: Card
     count = 1  # how many of these the process can see
     fused_optimizer = False  # whether AdamW's fused kernel is right here, under a loss scaler too
+    exact_fp32 = True  # false where the inputs of an fp32 product are rounded to fp16
+    saturates = False  # true where an overflow is clamped, so that only the loss scaler can see it
+    collective_backend: str | None = None  # for `init_process_group`; None leaves the choice to torch
 
     @abstractmethod
     def free_bytes(self) -> int:
@@ -33,6 +37,10 @@ class Device(ABC):
     def fast_kernels(self, dtype: torch.dtype) -> dict[str, Any]:
         """Candidates, by field of `Kernels`. Each is checked against its twin before use."""
         return {}
+
+    def probing(self) -> AbstractContextManager[None]:
+        """For work that may fail. Inside, an operator raises where it is called and leaves the device usable."""
+        return nullcontext()
 
     def can_compile(self) -> bool:
         return False
