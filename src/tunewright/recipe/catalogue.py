@@ -69,6 +69,17 @@ TRANSLATED = {
 }
 TRANSLATED_SWITCHES = ("do_train", "pure_bf16", "q_lora", "resume_lora_training", "train_mm_proj_only")
 
+# Other trainers' words, which are too far from ours for spelling to suggest the right key.
+LOOKALIKES = {
+    "base_model": "model_name_or_path",
+    "lr": "learning_rate",
+    "max_seq_len": "cutoff_len",
+    "max_seq_length": "cutoff_len",
+    "micro_batch_size": "per_device_train_batch_size",
+    "sequence_len": "cutoff_len",
+    "target_modules": "lora_target",
+}
+
 # Values of honoured keys.
 REFUSED_VALUES = {
     "stage": dict.fromkeys(("dpo", "kto", "rm", "ppo"), "only the stages sft and pt are supported"),
@@ -128,7 +139,10 @@ REFUSED = (
         "load_best_model_at_end": False, "early_stopping_steps": None,
     }),
     Group("prediction is not supported", {"do_predict": False, "predict_with_generate": False}),
-    Group("benchmark evaluation is not supported", {"task": None}),
+    Group("it belongs to LLaMA-Factory's retired benchmark command", {
+        "task": None, "task_dir": None, "lang": None, "n_shot": None, "save_dir": None, "download_mode": None,
+    }),
+    Group("training takes per_device_train_batch_size", {"batch_size": None}),
     Group("export is not supported", {"export_dir": None}),
     Group("other training back ends are not supported", {
         "engine": "fsdp", "use_kt": False, "use_mca": False, "use_megatron_bridge": False, "use_hyper_parallel": False,
@@ -164,7 +178,7 @@ NO_EFFECT = (
         "greater_is_better": False,
     }),
     Group("Devices and processes are set up without it.", {
-        "local_rank": -1, "ddp_timeout": 1800, "ddp_backend": None, "ddp_find_unused_parameters": False,
+        "local_rank": (-1, 0), "ddp_timeout": 1800, "ddp_backend": None, "ddp_find_unused_parameters": False,
         "ddp_bucket_cap_mb": None, "ddp_broadcast_buffers": False, "ddp_static_graph": False, "xpu_backend": None,
         "sharded_ddp": None, "fsdp_min_num_params": 0, "fsdp_transformer_layer_cls_to_wrap": None,
         "accelerator_config": None, "parallelism_config": None, "tp_size": (0, 1), "mp_parameters": None,
@@ -251,8 +265,7 @@ NO_EFFECT = (
     Group("It only adjusts a feature that is off or refused.", {
         "media_dir": None, "oft_rank": 0, "oft_block_size": 32, "oft_target": "all", "module_dropout": 0,
         "pissa_iter": 16, "init_special_tokens": "noise_init", "asft_alpha": 0.1, "eaft_alpha": 1,
-        "fp8_backend": "auto", "fp8_enable_fsdp_float8_all_gather": False, "task_dir": "evaluation",
-        "lang": "en", "n_shot": 5, "batch_size": 4, "save_dir": None, "download_mode": None,
+        "fp8_backend": "auto", "fp8_enable_fsdp_float8_all_gather": False,
     }),
     Group("The tool that had it ignored it, or read it from the model.", {
         "lora_weight_path": None, "num_hidden_layers": None, "compute_dtype": None,

@@ -1,7 +1,7 @@
 """Says in today's keys what FastChat and older releases of LLaMA-Factory said in theirs."""
 
 from tunewright.recipe.draft import Draft, same
-from tunewright.recipe.section import split_list
+from tunewright.recipe.settings import FIELDS
 
 FASTCHAT_DEFAULTS = {"model_name_or_path": "facebook/opt-125m", "template": "fastchat", "cutoff_len": 512}
 FASTCHAT_LORA_DEFAULTS = {"lora_alpha": 16, "lora_dropout": 0.05, "lora_target": ("q_proj", "v_proj")}
@@ -45,8 +45,7 @@ def _old_keys(draft: Draft) -> None:
             draft.derive("adapter_name_or_path", checkpoint, origin="checkpoint_dir")
         else:
             values.pop("model_name_or_path", None)
-            folders = split_list(checkpoint) if isinstance(checkpoint, list) else [checkpoint]
-            draft.derive("model_name_or_path", folders[0] if len(folders) == 1 else folders, origin="checkpoint_dir")
+            draft.derive("model_name_or_path", checkpoint, origin="checkpoint_dir")
     if (resume := draft.take("resume_lora_training", bool)) is not None:
         draft.derive("create_new_adapter", not resume, origin="resume_lora_training")
     orpo_beta = values.pop("orpo_beta", None)
@@ -64,7 +63,9 @@ def _old_keys(draft: Draft) -> None:
     if draft.take("pure_bf16", bool):
         values["bf16"] = True
         draft.notes.append(f"{draft.name('pure_bf16')} is read as bf16: trainable weights stay in fp32.")
-    if (seed := draft.take("data_seed", int)) is not None and not same(seed, values.get("seed", 42)):
+    if (seed := draft.take("data_seed", int)) is not None and not same(
+        seed, values.get("seed", FIELDS["seed"].default)
+    ):
         draft.refuse("data_seed", seed, "seed orders the data; set that instead")
 
 

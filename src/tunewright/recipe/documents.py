@@ -7,17 +7,18 @@ Messages quote keys and never values, which may be secrets.
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
-from ruamel.yaml import YAML, MappingNode, Node, SequenceNode, YAMLError
+from ruamel.yaml import YAML, YAMLError, events
 
 from tunewright.errors import RecipeError
+from tunewright.recipe.section import expand_home
 
 MAX_BYTES = 256 * 1024
-MAX_VALUES = 10_000
+MAX_VALUES = 5_000
 MAX_DEPTH = 16
 
 # Most telling first: a page that mangled the colons has usually mangled the headings too.
@@ -26,6 +27,9 @@ _PASTE_FAULTS = (
     (r"\s*\w+:[\xa0\u3000]| *[\xa0\u3000]\s*\w", "a no-break or full-width space", "Replace it with a plain space."),
     (r"\s*[“‘]\w+[”’]", "curly quotes", "Replace them with straight quotes."),
     (r"\s*(```|~~~)", "a Markdown code fence", "Delete the line."),
+)
+_YAML_FAULTS = (
+    *_PASTE_FAULTS,
     (r"\s*--\w", "a command-line flag", "In a file, write `key: value`."),
     (r"\w+\s*=", "`=` between key and value", "In a file, write `key: value`."),
     (r"\w+:\t|\t+\w", "a tab, which YAML does not allow there", "Use spaces, and start each key in the first column."),
@@ -37,18 +41,21 @@ _PASTE_FAULTS = (
 def read_document(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     """The file's mapping, and the line of each top-level key where the format tells it."""
     try:
-        with path.open("rb") as file:
+        with Path(expand_home(path)).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise RecipeError(f"Cannot read {path}: {error.strerror}.", "Paths start from the working folder.") from None
     if len(content) > MAX_BYTES:
         raise RecipeError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB for settings.", "Is it a data file?")
-    decoded = charset_normalizer.from_bytes(
-        content, cp_isolation=["utf_8", "utf_16", "gb18030", "cp1252"], preemptive_behaviour=False
+    # A recipe has too few letters beyond ASCII to tell code pages apart, so only encodings that prove themselves are
+    # tried: GBK by its common subset, which Western text does not pass for.
+    found = charset_normalizer.from_bytes(
+        content, cp_isolation=["utf_8", "utf_16", "gb2312"], threshold=1.0, preemptive_behaviour=False
     ).best()
-    if decoded is None:
-        raise RecipeError(f"{path} is not text in an encoding that we know.", "Save it as UTF-8.")
-    return _parse(str(decoded), str(path), as_json=path.suffix.lower() == ".json")
+    if found is None:
+        raise RecipeError(f"{path} is not UTF-8, UTF-16 or simplified Chinese GBK text.", "Save it as UTF-8.")
+    text = content.decode(found.encoding.replace("gb2312", "gbk")).removeprefix("\ufeff")
+    return _parse(text, str(path), as_json=path.suffix.lower() == ".json")
 
 
 def write_yaml(values: Mapping[str, Any]) -> str:
@@ -67,9 +74,12 @@ def as_mapping(value: Any, key: str) -> dict[str, Any]:
     text = str(value).strip()
     if text.startswith("{"):
         return _parse(text, key, as_json=False)[0]
-    if not Path(text).suffix:
+    if not isinstance(value, str | Path):
         raise RecipeError(f"{key} must be a mapping, or the path of a JSON file.", 'Write it as {"name": value}.')
-    return read_document(Path(text).expanduser())[0]
+    try:
+        return read_document(Path(text))[0]
+    except RecipeError as error:
+        raise RecipeError(f"{key}: {error.problem}", error.remedy) from None
 
 
 def check_limits(document: Any, source: str) -> None:
@@ -100,40 +110,73 @@ def _parse(text: str, source: str, *, as_json: bool) -> tuple[dict[str, Any], di
         if as_json:
             document = json.loads(text, object_pairs_hook=lambda pairs: _unique(((*p, 0) for p in pairs), source))
         else:
-            root = YAML(typ="safe", pure=True).compose(text)
-            document = root and _from_node(root, source, {})
-            if isinstance(root, MappingNode):
-                lines = {key.value: key.start_mark.line + 1 for key, _ in root.value}
+            tree = _YamlTree(text, source)
+            document, lines = tree.document(), tree.lines
     except RecursionError:
         raise _too_large(source) from None
-    except (YAMLError, ValueError) as error:
-        raise _paste_fault(text, source) or _syntax_fault(error, text, source) from None
+    except (YAMLError, ValueError, OverflowError, AssertionError) as error:
+        raise _paste_fault(text, source, as_json) or _syntax_fault(error, text, source) from None
     check_limits(document, source)
     if not isinstance(document, dict):
-        raise _paste_fault(text, source) or RecipeError(f"{source} holds no settings.", "Write `key: value` lines.")
-    if any(re.search(r"[\s：=“‘]", key.strip()) for key in document) and (fault := _paste_fault(text, source)):
+        raise _paste_fault(text, source, as_json) or RecipeError(
+            f"{source} holds no settings.", "Write `key: value` lines."
+        )
+    if any(re.search(r"[\s：=“‘]", key.strip()) for key in document) and (fault := _paste_fault(text, source, as_json)):
         raise fault
     return document, lines
 
 
-def _from_node(node: Node, source: str, built: dict[int, Any]) -> Any:
-    """`built` makes an alias share its anchor's value, so that a bomb stays small until it is measured."""
-    if id(node) not in built:
-        value: Any
-        if isinstance(node, MappingNode):
-            if not all(isinstance(key.value, str) for key, _ in node.value):
-                raise RecipeError(
-                    f"{source}, line {node.start_mark.line + 1}: a list or mapping stands where a key should.",
-                    "Put quotes around text that starts with { or [.",
-                )
-            entries = ((k.value, _from_node(v, source, built), k.start_mark.line + 1) for k, v in node.value)
-            value = _unique(entries, source)
-        elif isinstance(node, SequenceNode):
-            value = [_from_node(child, source, built) for child in node.value]
-        else:
-            value = None if node.tag == "tag:yaml.org,2002:null" else node.value
-        built[id(node)] = value
-    return built[id(node)]
+class _YamlTree:
+    """Builds values from the parser's events, so that a limit stops the parser too.
+
+    An alias shares its anchor's value, which keeps a bomb small until `check_limits` measures it.
+    """
+
+    def __init__(self, text: str, source: str) -> None:
+        self.events = enumerate(YAML(typ="safe", pure=True).parse(text))
+        self.source = source
+        self.anchors: dict[str, Any] = {}
+        self.lines: dict[str, int] = {}
+
+    def document(self) -> Any:
+        # A stray `---` at either end makes an empty document.
+        roots = [(event, value) for event, value in self._values(depth=0) if value is not None]
+        if len(roots) > 1:
+            raise self._fault(roots[1][0], "a second YAML document", "Delete the --- above it.")
+        return roots[0][1] if roots else None
+
+    def _values(self, depth: int) -> Iterator[tuple[events.Event, Any]]:
+        """Each value, with its first event, up to the end of the collection that is open."""
+        for count, event in self.events:
+            if depth > MAX_DEPTH or count > 2 * MAX_VALUES:
+                raise _too_large(self.source)
+            if isinstance(event, events.CollectionEndEvent):
+                return
+            if isinstance(event, events.AliasEvent):
+                if event.anchor not in self.anchors:
+                    raise self._fault(event, "an alias with no anchor", "Put quotes around text that starts with *.")
+                yield event, self.anchors[event.anchor]
+            elif isinstance(event, events.NodeEvent):
+                self.anchors[event.anchor] = self._value(event, depth)
+                yield event, self.anchors[event.anchor]
+
+    def _value(self, event: events.NodeEvent, depth: int) -> Any:
+        if isinstance(event, events.ScalarEvent):
+            return None if not event.style and event.value in ("", "~", "null", "Null", "NULL") else event.value
+        children = list(self._values(depth + 1))
+        if isinstance(event, events.SequenceStartEvent):
+            return [value for _, value in children]
+        entries = []
+        for (start, key), (_, value) in zip(children[::2], children[1::2], strict=True):
+            if not isinstance(key, str):
+                raise self._fault(start, "a key that is not text", "Put quotes around text that starts with { or [.")
+            entries.append((key, value, start.start_mark.line + 1))
+        if depth == 0:
+            self.lines |= {key: line for key, _, line in entries}
+        return _unique(entries, self.source)
+
+    def _fault(self, event: events.Event, problem: str, remedy: str) -> RecipeError:
+        return RecipeError(f"{self.source}, line {event.start_mark.line + 1}: {problem}.", remedy)
 
 
 def _unique(entries: Iterable[tuple[str, Any, int]], source: str) -> dict[str, Any]:
@@ -148,9 +191,9 @@ def _unique(entries: Iterable[tuple[str, Any, int]], source: str) -> dict[str, A
     return mapping
 
 
-def _paste_fault(text: str, source: str) -> RecipeError | None:
+def _paste_fault(text: str, source: str, as_json: bool) -> RecipeError | None:
     lines = list(_outside_block_text(text))
-    for pattern, cause, remedy in _PASTE_FAULTS:
+    for pattern, cause, remedy in _PASTE_FAULTS if as_json else _YAML_FAULTS:
         if found := [number for number, line in lines if re.match(pattern, line)]:
             others = f" ({len(found)} lines in all)" if len(found) > 1 else ""
             return RecipeError(f"{source}, line {found[0]}: {cause}{others}.", remedy)
@@ -168,7 +211,10 @@ def _outside_block_text(text: str) -> Iterable[tuple[int, str]]:
 
 def _syntax_fault(error: Exception, text: str, source: str) -> RecipeError:
     if isinstance(error, json.JSONDecodeError):
-        return RecipeError(f"{source}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}).")
+        return RecipeError(
+            f"{source}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}).",
+            "Look there for a comment, a trailing comma or a missing quote; or is the file cut short?",
+        )
     if (position := getattr(error, "position", None)) is not None:
         line = text.count("\n", 0, position) + 1
         return RecipeError(f"{source}, line {line}: a control character.", "Delete it, or type the line again.")

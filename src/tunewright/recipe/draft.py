@@ -16,6 +16,7 @@ from tunewright.recipe.settings import FIELDS, SECRET_KEYS, Refusal
 
 # Free text is kept exactly as typed. Any other value is a word, a number or a path.
 PROSE_KEYS = ("default_system",)
+TRANSLATED_PAGE = " Was the page machine-translated? Copy the recipe from the original."
 _INVISIBLE = re.compile("[\u200b-\u200f\u2060\ufeff\xad]")
 
 
@@ -103,8 +104,7 @@ class Draft:
             )
 
     def refuse(self, key: str, value: Any, reason: str) -> None:
-        plain = json.loads(json.dumps(value, default=str))
-        self.refusals.append(Refusal(key, plain, f"{self.name(key)}: {shown(value)} ({reason})"))
+        self.refusals.append(Refusal(key, _plain(value), f"{self.name(key)}: {shown(value)} ({reason})"))
 
     def fault(self, key: str, error: Mapping[str, Any]) -> str:
         """One of pydantic's errors, as a line that names the key."""
@@ -118,7 +118,7 @@ class Draft:
         if isinstance(value, list | dict) and value:
             hint = " Put quotes around a value that holds spaces or brackets."
         elif isinstance(value, str) and re.fullmatch(r"[\u4e00-\u9fff]+", value):
-            hint = " Was the page machine-translated? Copy the recipe from the original."
+            hint = TRANSLATED_PAGE
         return f"{self.where(key)} {expected}, not {shown(value)!r}.{hint}"
 
 
@@ -132,7 +132,20 @@ _EXPECTED = {
 }
 
 
+def _plain(value: Any) -> Any:
+    """One JSON-able form for a value that has no field to type it, whether it came as text or not."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    text = "null" if value is None else str(value)
+    is_literal = re.fullmatch(r"true|false|null|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?", text.lower())
+    return json.loads(text.lower()) if is_literal else text
+
+
 def _cleaned(key: str, value: Any, where: str) -> Any:
+    if key in FIELDS and FIELDS[key].default == () and value in ([], ()):
+        return None
     if not isinstance(value, str) or key in PROSE_KEYS:
         return value
     text = _INVISIBLE.sub("", value).strip()

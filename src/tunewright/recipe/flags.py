@@ -1,5 +1,6 @@
 """Splits a command line into a recipe file, `--key value` flags and `key=value` overrides."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from tunewright.recipe.draft import spelling
 from tunewright.recipe.keys import KNOWN_KEYS, is_switch
 
 _OVERRIDE = re.compile(r"([A-Za-z][\w.-]*)=(.*)", re.DOTALL)
+_FLAG = re.compile(r"--[A-Za-z]")
 _SUFFIXES = (".yaml", ".yml", ".json")
 _FORMS = "Give one YAML or JSON file, flags as `--key value`, or both, and then any `key=value`."
 
@@ -22,24 +24,24 @@ class CommandLine(NamedTuple):
 def split_command_line(argv: Sequence[str]) -> CommandLine:
     # A script with Windows line ends, or with a space after a backslash, leaves blank words and leading spaces.
     words = [word.rstrip("\r") for word in reversed(argv) if word not in ("\\", "\\\r", " ", "\r", "\n", "--")]
-    words = [word.lstrip() if word.lstrip().startswith("--") else word for word in words]
+    words = [word.lstrip() if _FLAG.match(word.lstrip()) else word for word in words]
     file, values = None, []
     while words:
         word = words.pop()
-        if word.startswith("--"):
+        if _FLAG.match(word):
             values.append(_read_flag(word, words))
         elif override := _OVERRIDE.fullmatch(word):
             values.append((override[1], _override_value(override[2])))
         elif _is_mangled_flag(word):
             name = re.split(r"[=\s]", word)[0]
             raise RecipeError(f"{name} is not a flag.", "Start it with two plain hyphens; pages often print a dash.")
-        elif file is None and (word.lower().endswith(_SUFFIXES) or Path(word).is_file()):
-            file = Path(word).expanduser()
+        elif file is None and (word.lower().endswith(_SUFFIXES) or os.path.exists(word)):  # noqa: PTH110
+            file = Path(word)
         elif file is None and not values:
             raise RecipeError(f"{word} is not a recipe file.", _FORMS)
         else:
-            after = f" after {values[-1][0]}" if values else ""
-            raise RecipeError(f"Word {len(argv) - len(words)}{after} belongs to no key.", _FORMS)
+            after = values[-1][0] if values else file
+            raise RecipeError(f"The word after {after} belongs to no key; quote a value that holds spaces.", _FORMS)
     return CommandLine(file, values)
 
 
@@ -57,7 +59,7 @@ def _read_flag(flag: str, words: list[str]) -> tuple[str, Any]:
     if key not in KNOWN_KEYS and key.startswith("no_") and is_switch(key[3:]):
         return key[3:], False
     taken: list[str] = []
-    while words and not words[-1].startswith("--") and not _is_mangled_flag(words[-1]):
+    while words and not _FLAG.match(words[-1]) and not _is_mangled_flag(words[-1]):
         # The first word after a flag that needs a value is that value, whatever it looks like.
         optional = taken or is_switch(key)
         is_file = words[-1].lower().endswith(_SUFFIXES[:2] if taken else _SUFFIXES)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tunewright.errors import RecipeError
 from tunewright.recipe.catalogue import (
+    LOOKALIKES,
     NO_EFFECT,
     REFUSED,
     REFUSED_VALUES,
@@ -14,7 +15,7 @@ from tunewright.recipe.catalogue import (
     TRANSLATED,
     TRANSLATED_SWITCHES,
 )
-from tunewright.recipe.draft import Draft, same, shown
+from tunewright.recipe.draft import TRANSLATED_PAGE, Draft, same, shown
 from tunewright.recipe.section import accepts
 from tunewright.recipe.settings import FIELDS
 
@@ -79,8 +80,13 @@ def _unknown_key(draft: Draft, key: str) -> str:
     if isinstance(value, Mapping) and KNOWN_KEYS & value.keys():
         hint = " A recipe is flat: move the keys under it to the first column."
     elif not key.isascii():
-        hint = " Was the page machine-translated? Copy the recipe from the original."
+        hint = TRANSLATED_PAGE
     else:
-        longer = [known for known in FIELDS if f"_{key.rstrip('s')}_" in f"_{known}_".replace("s_", "_")]
-        hint = f" Did you mean {longer[0]}?" if len(longer) == 1 else suggestion(key, KNOWN_KEYS)
+        hint = _likely_key(key)
     return f"{draft.places[key]}unknown key {shown(key)}.{hint}"
+
+
+def _likely_key(key: str) -> str:
+    # A key cut short, such as `epochs`, is not a near spelling of its full name.
+    meant = [LOOKALIKES[key]] if key in LOOKALIKES else [known for known in FIELDS if f"_{key}" in f"_{known}"]
+    return f" Did you mean {' or '.join(meant)}?" if 1 <= len(meant) <= 3 else suggestion(key, KNOWN_KEYS)

@@ -40,7 +40,7 @@ def _draft_from(source: str | os.PathLike[str] | Mapping[str, Any]) -> Draft:
     if isinstance(source, Mapping):
         draft.overlay(source)
     else:
-        values, lines = read_document(Path(source).expanduser())
+        values, lines = read_document(Path(source))
         draft.overlay(values, os.fspath(source), lines)
     return draft
 

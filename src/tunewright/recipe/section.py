@@ -46,7 +46,7 @@ def _split_words(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(word for name in names for word in name.replace(",", " ").split())
 
 
-def _expand_home(value: Any) -> Any:
+def expand_home(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111 (keeps `./`)
 
 
@@ -60,9 +60,9 @@ def _none_unless_positive(value: int | None) -> int | None:
     return value if value and value > 0 else None
 
 
-Location = Annotated[str, BeforeValidator(_expand_home)]
+Location = Annotated[str, BeforeValidator(expand_home)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(split_list)]
-OptionalPath = Annotated[Path | None, BeforeValidator(_expand_home)]
+OptionalPath = Annotated[Path | None, BeforeValidator(expand_home)]
 Names = Annotated[tuple[str, ...], BeforeValidator(split_list), AfterValidator(_split_words)]
 Weights = Annotated[tuple[Annotated[float, Field(ge=0)], ...], BeforeValidator(split_list)]
 CountOrFraction = Annotated[float, AfterValidator(_whole_from_one)]

@@ -1,7 +1,7 @@
 """The typed recipe. Field names are the user's keys; each part of the program receives one section."""
 
 import math
-from pathlib import Path
+from os.path import isdir, realpath
 from typing import Any, Literal, NamedTuple
 
 from pydantic import SecretStr, ValidationInfo, field_validator, model_validator
@@ -275,14 +275,13 @@ class Recipe(Section):
             raise RecipeError("\n  ".join(["This recipe cannot be trained:", *problems]), remedy)
 
     def _training_faults(self) -> list[str]:
-        data, output, schedule = self.data, self.output, self.schedule
+        model, data, output, schedule = self.model.model_name_or_path, self.data, self.output, self.schedule
         asker = "eval_strategy" if output.eval_strategy != "no" else "do_eval" if output.do_eval else "eval_on_start"
-        model_folder = Path(self.model.model_name_or_path)
         rules = {
             "dataset is missing: give a name from dataset_info.json, or the path of a file": not data.dataset,
             "output_dir is missing: give a folder for the result": not output.output_dir,
             "output_dir is the base model's own folder: choose another": (
-                output.output_dir and model_folder.is_dir() and output.output_dir.resolve() == model_folder.resolve()
+                output.output_dir and isdir(model) and realpath(output.output_dir) == realpath(model)  # noqa: PTH112
             ),
             f"{asker} asks for evaluation, which has no data: set val_size or eval_dataset": (
                 (output.do_eval or output.eval_on_start) and not (data.val_size or data.eval_dataset)

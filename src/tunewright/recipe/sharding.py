@@ -1,5 +1,6 @@
 """Reads DeepSpeed files and `fsdp` keys into `sharding`, `offload` and the training values that they state."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,8 @@ from tunewright.errors import RecipeError
 from tunewright.recipe.documents import as_mapping
 from tunewright.recipe.draft import Draft, same, shown
 from tunewright.recipe.keys import suggestion
-from tunewright.recipe.section import as_switch
+from tunewright.recipe.section import as_switch, expand_home
+from tunewright.recipe.settings import FIELDS
 
 STOCK_FOLDERS = ("deepspeed", "playground", "cache", "llamaboard_cache")
 STOCK_FILES = {
@@ -20,6 +22,8 @@ STOCK_FILES = {
     "deepspeed_config_s3.json": ("zero3", "all"),
 }
 _STAGES = {"0": "none", "1": "zero2", "2": "zero2", "3": "zero3"}
+# What moves, its switch in old files, our name for it, and the stages that can.
+_OFFLOADS = (("optimizer", "cpu_offload", "optimizer", "123"), ("param", "cpu_offload_param", "all", "3"))
 _STATED_KEYS = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
@@ -80,8 +84,8 @@ def _fill(draft: Draft, sharding: str, offload: str) -> None:
 def _read_deepspeed(draft: Draft, source: Any) -> None:
     if source is True:
         raise RecipeError(f"{draft.where('deepspeed')} needs the path of a DeepSpeed file.")
-    path = Path(str(source)).expanduser()
-    if isinstance(source, dict) or str(source).startswith("{") or path.exists():
+    path = Path(expand_home(str(source)))
+    if isinstance(source, dict) or str(source).startswith("{") or os.path.exists(path):  # noqa: PTH110 (never raises)
         for reason in _DeepSpeedFile(draft, as_mapping(source, "deepspeed")).read():
             draft.refuse("deepspeed", source, reason)
     elif path.name in STOCK_FILES and path.parent.name in STOCK_FOLDERS:
@@ -140,15 +144,15 @@ class _DeepSpeedFile:
         if stage not in _STAGES:
             raise RecipeError(f"The DeepSpeed file's {prefix}stage should be 0, 1, 2 or 3, not {shown(stage)}.")
 
-        def offloads(part: str, old_switch: str) -> bool:
+        offload = "none"
+        for part, old_switch, level, stages in _OFFLOADS:
             device = str(zero.get(f"offload_{part}.device", "cpu" if as_switch(zero.get(old_switch)) else "none"))
-            if device not in ("cpu", "none"):
-                self.refused.append(f"its offload_{part} goes to {shown(device)}; only cpu is supported")
-            return device != "none"
-
-        optimizer = stage != "0" and offloads("optimizer", "cpu_offload")
-        weights = stage == "3" and offloads("param", "cpu_offload_param")
-        _fill(self.draft, _STAGES[stage], "all" if weights else "optimizer" if optimizer else "none")
+            if device == "none" or stage not in stages:
+                continue
+            if device != "cpu" and same(self.draft.values.get("offload", "none"), "none"):
+                self.refused.append(f"its offload_{part} goes to {shown(device)}; set offload: {level} to use the host")
+            offload = "none" if self.refused else level
+        _fill(self.draft, _STAGES[stage], offload)
 
     def _optimizer(self) -> None:
         kind = str(self.stated.get("optimizer.type", "AdamW"))
@@ -191,7 +195,7 @@ class _DeepSpeedFile:
         """The total counts every device, and how many there will be is not known yet."""
         if (total := self.stated.get("train_batch_size")) is None:
             return
-        batch = self.draft.peek("per_device_train_batch_size", int, 8)
+        batch = self.draft.peek("per_device_train_batch_size", int, FIELDS["per_device_train_batch_size"].default)
         per_device = batch * self.draft.peek("gradient_accumulation_steps", int, 1)
         if not str(total).isdecimal() or per_device < 1 or int(total) % per_device:
             self.refused.append(f'its train_batch_size is no multiple of {per_device} samples a device; make it "auto"')
