@@ -15,10 +15,11 @@ from tunewright.data.cache.tokenizing import Quota, fill_store
 from tunewright.data.cache.workers import worker_count
 from tunewright.data.encoding import encoder_fingerprint, load_encoder
 from tunewright.data.layouts import Layout
-from tunewright.data.report import DatasetReport, counted
+from tunewright.data.report import MOST_KINDS, DatasetReport, counted
 from tunewright.data.sources.files import content_hash
 from tunewright.data.sources.registry import Entry
 from tunewright.data.sources.source import open_source
+from tunewright.errors import DataError
 from tunewright.recipe.settings import DataSettings, EncodingSettings, ModelSettings
 
 if TYPE_CHECKING:
@@ -68,11 +69,25 @@ class Loader:
         files = dict(zip(source.files, store.summary.files, strict=True))
         report = DatasetReport(name=name, purpose=purpose, files=files)
         report.check()
+        _check_columns(report, entry)
         report.notes = _left_out(report, quota) + _undeclared(report, entry)
         rows = np.arange(store.rows, dtype=np.int32)
         if quota.drawn:
             rows = np.repeat(rows, quota.copies(report.total("rows"))[store.column("position")])
         return LoadedDataset(store, rows, report)
+
+
+def _check_columns(report: DatasetReport, entry: Entry) -> None:
+    """A mistyped optional column would otherwise be missing from every prompt without a word."""
+    fields = {name.strip().casefold() for tally in report.files.values() for name in tally.fields}
+    if report.total("kept") < report.total("rows") - report.total("dropped") or len(fields) >= MOST_KINDS:
+        return  # a row that was left out may have it
+    for column, name in entry.columns.items():
+        if name and name.strip().casefold() not in fields:
+            raise DataError(
+                f"dataset_info.json maps {column} of {report.name} to {name!r}, which no row has.",
+                f"The rows have {', '.join(sorted(fields))}. Correct that name, or remove it from `columns`.",
+            )
 
 
 def _left_out(report: DatasetReport, quota: Quota) -> list[str]:

@@ -29,7 +29,7 @@ def cut_into_blocks(text: TokenSequence, length: int, bos: int | None) -> Sample
 def pack(sizes: NDArray[np.integer], capacity: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """The items in packed order, and how many each pack holds. An item over the capacity is a pack by itself."""
     order = np.empty(len(sizes), np.int32)
-    counts = []
+    counts: list[int] = []
     for start in range(0, len(sizes), WINDOW):
         packs = _fill(sizes[start : start + WINDOW].tolist(), capacity)
         order[start : start + WINDOW] = [start + item for members in packs for item in members]

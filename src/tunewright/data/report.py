@@ -82,7 +82,7 @@ class DatasetReport(BaseModel):
             read = tally.kept + tally.dropped
             if tally.dropped > TOLERATED_LOSS * read:
                 raise DataError(
-                    f"{tally.dropped:,} of {counted(read, 'row')} in {file} cannot be trained on, which is over a tenth:"
+                    f"{tally.dropped:,} of {counted(read, 'row')} in {file} cannot be trained on, over a tenth:"
                     + "".join(f"\n  {line}" for line in tally.drop_lines(file)[:4]),
                     "Correct or remove those rows. Fields with other names go under `columns` in dataset_info.json.",
                 )

@@ -82,10 +82,12 @@ def _dump(samples: Samples, path: Path, datasets: list[DatasetReport]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding="ascii") as file:
-            for sample in samples:
+            grouped = len(samples.sequences) > len(samples)
+            for index, sample in enumerate(samples):
                 for sequence in sample:
                     labels = np.where(sequence.labelled, sequence.ids, IGNORED_LABEL)
-                    file.write(json.dumps({"input_ids": sequence.ids.tolist(), "labels": labels.tolist()}) + "\n")
+                    record = {"input_ids": sequence.ids.tolist(), "labels": labels.tolist()}
+                    file.write(json.dumps(record | {"sample": index} if grouped else record) + "\n")
     except OSError as error:
         raise RecipeError(f"--dump {path} cannot be written: {error.strerror}.", "Choose another file.") from None
 

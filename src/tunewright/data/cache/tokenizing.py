@@ -107,17 +107,16 @@ def _encode(
     files: list[str], layout: Layout, encoder: "Encoder", block_length: int, chunk: Chunk
 ) -> tuple[int, FileTally, TokenBlock | None]:
     tally = FileTally()
-    readable, shapes = [], {}
+    readable = []
     for position, row in zip(chunk.positions, chunk.rows, strict=True):
         try:
-            readable.append((position, row, reading := layout.read(row.fields)))
-            shapes[tuple(row.fields), reading.fields] = None
+            readable.append((position, row, layout.read(row.fields)))
         except UnusableRow as fault:
             tally.drop(str(fault), 1, [(row.number, row.line)])
         except UnsupportedRow as refusal:
             problem, remedy = refusal.args
             raise DataError(f"{place(files[chunk.file], row.number, row.line)} {problem}.", remedy) from None
-    for names, used in shapes:
+    for names, used in dict.fromkeys((tuple(row.fields), reading.fields) for _, row, reading in readable):
         tally.see_fields({name.encode(errors="replace").decode(): name in used for name in names})
 
     samples, positions, bos = [], [], encoder.tokenizer.bos_token_id

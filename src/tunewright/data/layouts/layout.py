@@ -109,6 +109,8 @@ class Layout:
     def _text(self, row: dict[str, Any], found: dict[str, str], values: dict[str, Any]) -> Reading:
         if "prompt" not in found:
             raise UnusableRow(f"no field named {self.columns.get('prompt') or 'text'!r}, only {_listed(row)}")
+        if not self.columns and "response" in values and folded(found["prompt"]) not in TEXT_NAMES:
+            raise UnusableRow("a prompt and an answer, not plain text (to train on answers, set stage: sft)")
         text = _question(values)
         if not text.strip():
             raise UnusableRow("no text")

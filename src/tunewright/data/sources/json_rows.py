@@ -129,5 +129,5 @@ class _Scanner:
             return DataError(f"{self.path} is cut off at {where}.", "Copy or export the file again.")
         return DataError(
             f"{self.path} is not valid JSON at {where}: {reason.removesuffix(' at')}.",
-            f"The text there is {self.text[max(self.at, position - 30) : position + 30]!r}. Correct or remove that row.",
+            f"The text there is {self.text[max(self.at, position - 30) : position + 30]!r}. Correct or remove the row.",
         )

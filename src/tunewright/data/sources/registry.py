@@ -132,5 +132,5 @@ def _origin(fields: dict[str, Any], where: str) -> tuple[Origin, Any]:
 
 def _preferred_hub() -> Origin:
     switches: dict[Origin, str] = {"modelscope": "USE_MODELSCOPE_HUB", "openmind": "USE_OPENMIND_HUB"}
-    chosen = (hub for hub, name in switches.items() if os.environ.get(name, "").lower() in ("1", "true", "y"))
+    chosen = (hub for hub, name in switches.items() if os.environ.get(name, "").lower() in ("1", "true", "y", "yes"))
     return next(chosen, "huggingface")

@@ -34,16 +34,21 @@ def read_csv(path: Path, is_header: IsHeader, note: Note) -> Iterator[Row]:
             for separator in SEPARATORS:
                 header = next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True), [])
                 if is_header(header):
-                    records = _csv_records(path, chain(top[start + 1 :], lines), separator, start + 1, len(header))
+                    spaced = line.count(f"{separator} ") == len(header) - 1 > 0  # typed as "a, b, c"
+                    records = _csv_records(
+                        path, chain(top[start + 1 :], lines), separator, spaced, start + 1, len(header)
+                    )
                     yield from _rows(path, header, records)
                     return
     if any(line.strip() for line in top):
         raise _no_header(path, next(line.strip() for line in top if line.strip()))
 
 
-def _csv_records(path: Path, lines: Iterable[str], separator: str, header_line: int, width: int) -> Iterator[Record]:
+def _csv_records(
+    path: Path, lines: Iterable[str], separator: str, spaced: bool, header_line: int, width: int
+) -> Iterator[Record]:
     last = ""
-    reader = csv.reader((last := text for text in lines), delimiter=separator, strict=True)
+    reader = csv.reader((last := text for text in lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     number = line = header_line + 1
     try:
         for cells in reader:

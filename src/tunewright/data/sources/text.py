@@ -1,5 +1,6 @@
 """Opens a text file in whatever encoding it was saved."""
 
+import codecs
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +11,8 @@ from tunewright.errors import DataError
 
 Note = Callable[[str], None]  # takes something that the user should know about the file
 
-# What Excel and Notepad write. Offered every code page, the detector takes short Western files for exotic ones.
-WINDOWS_ENCODINGS = ["utf_16", "gb18030", "cp1252", "big5", "cp932", "cp949", "cp1251"]
+# What Excel and Notepad write, likeliest first: a few words fit several of them equally well.
+WINDOWS_ENCODINGS = ["gb2312", "cp1252", "gb18030", "big5", "cp932", "cp949", "cp1251"]
 SAMPLE_BYTES = 1 << 20
 
 
@@ -35,17 +36,24 @@ def open_text(path: Path, note: Note) -> Iterator[TextIO]:
 
 def _encoding(path: Path) -> str:
     with path.open("rb") as file:
-        sample = file.read(SAMPLE_BYTES)
+        blocks = iter(lambda: file.read(SAMPLE_BYTES) + file.readline(SAMPLE_BYTES), b"")
+        sample = next((block for block in blocks if not block.isascii()), b"")
+    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
     # UTF-8 is never put to the vote: one damaged byte would turn the whole file into another alphabet.
-    as_utf8 = sample.decode(errors="replace")
-    beyond_ascii = len(as_utf8) - len(as_utf8.encode("ascii", "ignore"))
-    if 2 * as_utf8.count("\ufffd") <= beyond_ascii + 1 and b"\0" not in sample[:8]:
+    as_utf8 = sample.decode(errors="replace").removesuffix("\ufffd")
+    if 2 * as_utf8.count("\ufffd") <= len(as_utf8) - len(as_utf8.encode("ascii", "ignore")):
         return "utf-8-sig"
     from charset_normalizer import from_bytes
 
-    whole_lines = sample if len(sample) < SAMPLE_BYTES or b"\0" in sample else sample.rpartition(b"\n")[0]
-    match = from_bytes(whole_lines, cp_isolation=WINDOWS_ENCODINGS).best()
-    return match.encoding if match else "utf-8-sig"
+    telling = b"\n".join(line for line in sample.splitlines() if not line.isascii())
+    ranked = [
+        (round(match.chaos, 1), -round(match.coherence, 1), WINDOWS_ENCODINGS.index(name))
+        for match in from_bytes(telling, cp_isolation=WINDOWS_ENCODINGS, threshold=1)
+        for name in match.could_be_from_charset
+    ]
+    # The rest of a Chinese file may hold rarer characters than its sample.
+    return WINDOWS_ENCODINGS[min(ranked)[-1]].replace("gb2312", "gb18030") if ranked else "utf-8-sig"
 
 
 def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
