@@ -16,9 +16,12 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
+from string import ascii_lowercase
 
 import psutil
+from tokenizers import Tokenizer
 
 from tunewright.hub import model_folder
 from tunewright.recipe import ModelSettings
@@ -34,20 +37,28 @@ parts = load_tokenizer(model)
 template = get_template_and_fix_tokenizer(parts["tokenizer"], data)
 get_dataset(template, model, data, training, stage="sft", **parts)
 """
-WORDS = (  # noqa: SIM905
-    "the of and to in is that it for on with as was at by this from or have an they which one you had but not what "
-    "all were when we there can your said each about how up out them then many some so these would other into more "
-    "garden river engine letter window market winter reason measure journey kitchen history weather question "
-    "photosynthesis thermodynamics entrepreneurship 12 365 2048 3.14 café naïve"
-).split()
+NOVEL_WORDS = 0.03
 
 
-def write_rows(path: Path, count: int) -> None:
-    """Conversations of one to three turns, about 1,000 characters each, every sentence drawn anew."""
+def common_words(model: Path) -> list[str]:
+    """The tokenizer's whole words, which it numbers roughly from the most frequent."""
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    pieces = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
+    return [piece[1:] for piece in pieces if piece.startswith(" ") and piece[1:].isalpha()]
+
+
+def write_rows(path: Path, count: int, words: list[str]) -> None:
+    """Conversations of one to three turns. Word frequencies follow Zipf's law, and some words occur only once,
+    so that caches of tokenized words get no more hits than they would on prose."""
     draw = random.Random(0)
+    weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
 
     def text(fewest: int, most: int, end: str) -> str:
-        return " ".join(draw.choices(WORDS, k=draw.randint(fewest, most))).capitalize() + end
+        chosen = draw.choices(words, cum_weights=weights, k=draw.randint(fewest, most))
+        for index in draw.sample(range(len(chosen)), int(len(chosen) * NOVEL_WORDS + draw.random())):
+            chosen[index] = "".join(draw.choices(ascii_lowercase, k=7))
+        clauses = (" ".join(chosen[start : start + 11]) for start in range(0, len(chosen), 11))
+        return ", ".join(clauses) + end
 
     with path.open("w", encoding="utf-8") as file:
         for _ in range(count):
@@ -59,7 +70,7 @@ def write_rows(path: Path, count: int) -> None:
 
 def write_job(folder: Path, rows: int, model: Path, template: str) -> Path:
     folder.mkdir()
-    write_rows(folder / "chat.jsonl", rows)
+    write_rows(folder / "chat.jsonl", rows, common_words(model))
     registry = {"chat": {"file_name": "chat.jsonl", "formatting": "sharegpt"}}
     (folder / "dataset_info.json").write_text(json.dumps(registry))
     recipe = {

@@ -130,9 +130,12 @@ def test_streaming_draws_what_the_run_needs_and_reads_no_further(rig, packing):
     assert len(drawn) < max(drawn) < len(drawn) + 104
 
 
-def test_a_stream_goes_on_past_a_file_of_faults_and_is_refused_for_it(rig):
-    rig.write("a.jsonl", [{"wrong": 1}] * 2000)
-    with pytest.raises(DataError, match="no known layout"):
+def test_a_stream_goes_on_past_a_fault_but_not_through_a_file_of_them(rig):
+    rig.write("parts/1.jsonl", [*pairs(512), {}])
+    rig.write("parts/2.jsonl", pairs(88))
+    assert len(rig.prepare("parts", streaming=True, max_steps=75).train) == 600
+    rig.write("a.jsonl", [{"wrong": 1}] * 5000)
+    with pytest.raises(DataError, match=r"(?s)1,024 of 1,024 rows.*no known layout"):
         rig.prepare("a.jsonl", streaming=True, max_steps=1)
 
 

@@ -69,7 +69,8 @@ class Loader:
         files = dict(zip(source.files, store.summary.files, strict=True))
         report = DatasetReport(name=name, purpose=purpose, files=files)
         report.check()
-        _check_columns(report, entry)
+        if quota == Quota():  # else a row that was left out may have the column
+            _check_columns(report, entry)
         report.notes = _left_out(report, quota) + _undeclared(report, entry)
         rows = np.arange(store.rows, dtype=np.int32)
         if quota.drawn:
@@ -80,10 +81,10 @@ class Loader:
 def _check_columns(report: DatasetReport, entry: Entry) -> None:
     """A mistyped optional column would otherwise be missing from every prompt without a word."""
     fields = {name.strip().casefold() for tally in report.files.values() for name in tally.fields}
-    if report.total("kept") < report.total("rows") - report.total("dropped") or len(fields) >= MOST_KINDS:
-        return  # a row that was left out may have it
-    for column, name in entry.columns.items():
-        if name and name.strip().casefold() not in fields:
+    if len(fields) >= MOST_KINDS or entry.formatting == "openai":  # there, system and tools are optional
+        return
+    for column in ("query", "history", "system", "tools"):
+        if (name := entry.columns.get(column)) and name.strip().casefold() not in fields:
             raise DataError(
                 f"dataset_info.json maps {column} of {report.name} to {name!r}, which no row has.",
                 f"The rows have {', '.join(sorted(fields))}. Correct that name, or remove it from `columns`.",

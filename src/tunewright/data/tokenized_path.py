@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from tunewright.data.cache.folders import written_whole
 from tunewright.data.cache.store import FORMAT, TokenStore
+from tunewright.data.encoding.template import thinking_switch
 from tunewright.data.loading import Loader
 from tunewright.data.report import DataReport
 from tunewright.data.samples import PreparedData, Samples
@@ -71,6 +72,7 @@ def _made_from(loader: Loader, demand: int | None) -> dict[str, Any]:
     tokenizer = sorted({path for pattern in TOKENIZER_FILES for path in model.glob(pattern) if path.is_file()})
     facts = loader.encoding.model_dump(mode="json") | data.model_dump(mode="json", exclude=NO_EFFECT_ON_TOKENS)
     facts |= {"the model's tokenizer": content_hash(tokenizer), "max_steps or the batch size": demand}
+    facts["enable_thinking"] = thinking_switch(loader.encoding)
     if data.val_size or data.streaming or data.interleave_probs:
         facts["seed"] = loader.seed
     try:
