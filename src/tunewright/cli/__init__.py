@@ -1,0 +1,96 @@
+"""The `tunewright` command. Each subcommand imports what it needs when it runs, so that help and typos answer at once."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tunewright
+
+app = typer.Typer(
+    help="Fine-tune language models from LLaMA-Factory and FastChat recipes.\n\n"
+    "RECIPE is a YAML or JSON file, flags, or both, followed by any key=value.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+TAKES_RECIPE = {"ignore_unknown_options": True}
+RecipeWords = Annotated[list[str], typer.Argument(metavar="RECIPE", show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command(context_settings=TAKES_RECIPE)
+def train(words: RecipeWords) -> None:
+    """Plan, rehearse, train and save. Run it again to resume."""
+    from tunewright.cli.session import Session
+
+    with Session() as session:
+        recipe = session.admit(words)
+        session.log_to(recipe.output.output_dir)
+        with session.importing():
+            from tunewright.cli.run_view import RunView
+            from tunewright.workflows.train import train
+        with RunView(session.output, on_first_step=session.open_log) as view:
+            result = train(recipe, view)
+        view.finished(result)
+
+
+@app.command(context_settings=TAKES_RECIPE)
+def plan(
+    words: RecipeWords,
+    device: Annotated[str | None, typer.Option(help="A card that need not be here, such as a100-80g.")] = None,
+    devices: Annotated[int, typer.Option(min=1, help="How many of them.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether the job fits, and how it would run."""
+    from tunewright.cli.session import Session
+
+    with Session() as session:
+        recipe = session.admit(words)
+        with session.importing():
+            from tunewright.cli.plan_view import show_memory, show_plan
+            from tunewright.workflows.plan import plan
+        summary = plan(recipe, device, devices)
+        if as_json:
+            session.output.print_json(data=summary.as_dict())
+        else:
+            show_plan(session.output, summary)
+            show_memory(session.output, summary)
+        summary.require_fit()
+
+
+@app.command(context_settings=TAKES_RECIPE)
+def data(
+    words: RecipeWords,
+    dump: Annotated[Path | None, typer.Option(help="Write input_ids and labels here, as JSON Lines.")] = None,
+) -> None:
+    """Show counts, lengths, drops, and samples with their loss mask."""
+    from tunewright.cli.session import Session
+    from tunewright.recipe import read_arguments
+
+    with Session() as session:
+        recipe = read_arguments(words)
+        from tunewright.cli.data_view import show_data
+        from tunewright.workflows.data import inspect_data
+
+        show_data(session.output, inspect_data(recipe, dump))
+
+
+@app.command()
+def version() -> None:
+    """Print the version."""
+    print(f"tunewright {tunewright.__version__}")
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    # Launchers put their own flag first, and older scripts have no subcommand.
+    words = [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]
+    if words[:1] in (["help"], ["--version"]):
+        words = ["--help" if words[0] == "help" else "version"]
+    elif words and words[0] not in ("-h", "--help") and (words[0].startswith("-") or Path(words[0]).suffix):
+        words = ["train", *words]
+    app(words, prog_name="tunewright")

@@ -19,6 +19,10 @@ class Card:
     trains: bool
     matmul_flops: float  # the vendor's dense 16-bit peak
 
+    @property
+    def is_host(self) -> bool:
+        return self.vendor == "cpu"
+
 
 _GIB = 2**30
 # torch's reported capacity still includes the runtime's context and the libraries' work space.

@@ -67,20 +67,24 @@ def label_log_probs(
     hidden: Tensor, targets: Tensor, head: Head, chunk: int, softmax: Softmax = plain_softmax
 ) -> Tensor:
     """hidden [label, hidden] -> [label] in fp32. Products run in hidden's dtype, `chunk` rows at a time."""
-    log_probs: Tensor = _LogProbs.apply(hidden, head.weight, head.bias, head.rows, targets, head, chunk, softmax)
+    differentiable = hidden, head.weight, head.bias, head.rows
+    log_probs: Tensor = _LogProbs.apply(*differentiable, targets, head, chunk, softmax, torch.is_grad_enabled())
     return log_probs
 
 
-def _chunks(hidden: Tensor, targets: Tensor, head: Head, chunk: int, softmax: Softmax) -> Iterator[tuple[Tensor, ...]]:
+def _chunks(
+    hidden: Tensor, weight: Tensor, targets: Tensor, head: Head, chunk: int, softmax: Softmax
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Log-probabilities and scaled slopes of each chunk. The slopes are valid until the next chunk."""
-    weight = head.weight.to(hidden.dtype)
     parts = -(-len(hidden) // chunk)
     buffer = hidden.new_empty(-(-len(hidden) // parts), len(weight))
     for states, labels in zip(hidden.tensor_split(parts), targets.tensor_split(parts), strict=True):
         logits = torch.mm(states, weight.T, out=buffer[: len(states)])
+        if head.rows is not None:
+            logits[:, head.row_ids] = states @ head.rows.to(states.dtype).T
         if head.bias is not None:
             logits.add_(head.bias)
-        yield softmax(logits, labels, head.rule), logits, weight
+        yield softmax(logits, labels, head.rule), logits
 
 
 class _LogProbs(torch.autograd.Function):
@@ -95,16 +99,18 @@ class _LogProbs(torch.autograd.Function):
         head: Head,
         chunk: int,
         softmax: Softmax,
+        needs_slopes: bool,
     ) -> Tensor:
-        if rows is not None:
-            weight.data[head.row_ids] = rows.to(weight.dtype)  # the model never reads the rows that these replace
+        weight = weight.to(hidden.dtype)
         log_probs, hidden_slopes, row_slopes = [], [], []
-        for chosen, slope, cast_weight in _chunks(hidden, targets, head, chunk, softmax):
+        for chosen, slope in _chunks(hidden, weight, targets, head, chunk, softmax):
             log_probs.append(chosen)
-            if ctx.needs_input_grad[0]:
-                hidden_slopes.append(slope @ cast_weight)
-            if ctx.needs_input_grad[3]:
+            if not needs_slopes:
+                continue
+            hidden_slopes.append(slope @ weight)
+            if rows is not None:
                 row_slopes.append(slope[:, head.row_ids])
+                hidden_slopes[-1].addmm_(row_slopes[-1], rows.to(weight.dtype) - weight[head.row_ids])
         ctx.save_for_backward(
             hidden, *(torch.cat(slopes) if slopes else None for slopes in (hidden_slopes, row_slopes))
         )
@@ -115,12 +121,12 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, hidden_slope, row_slope = ctx.saved_tensors
         grad = grad.unsqueeze(1) / SLOPE_SCALE
-        hidden_grad = None if hidden_slope is None else (hidden_slope * grad).to(hidden.dtype)
+        hidden_grad = (hidden_slope * grad).to(hidden.dtype)
         rows_grad = None if row_slope is None else (row_slope * grad).T @ hidden.float()
         weight_grad, bias_grad = (
             _head_grads(grad, hidden, *ctx.arguments) if any(ctx.needs_input_grad[1:3]) else (None, None)
         )
-        return hidden_grad, weight_grad, bias_grad, rows_grad, *[None] * 4
+        return hidden_grad, weight_grad, bias_grad, rows_grad, *[None] * 5
 
 
 def _head_grads(
@@ -129,7 +135,7 @@ def _head_grads(
     weight_grad = torch.zeros_like(head.weight, dtype=torch.float32)
     bias_grad = None if head.bias is None else torch.zeros_like(head.bias, dtype=torch.float32)
     start = 0
-    for _, slope, _ in _chunks(hidden, targets, head, chunk, softmax):
+    for _, slope in _chunks(hidden, head.weight.to(hidden.dtype), targets, head, chunk, softmax):
         rows = slice(start, start := start + len(slope))
         slope.mul_(grad[rows])  # now the logits' gradient, in range under the loss scaler as a plain loop's is
         weight_grad.add_(slope.T @ hidden[rows])

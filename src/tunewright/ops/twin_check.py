@@ -24,9 +24,9 @@ TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 ROWS = 256
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
+def relative_error(actual: Tensor, expected: Tensor, floor: float = 1e-30) -> float:
     actual, expected = actual.detach().cpu().float(), expected.detach().cpu().float()
-    error = float((actual - expected).norm() / expected.norm().clamp_min(1e-30))
+    error = float((actual - expected).norm() / expected.norm().clamp_min(floor))
     return error if error == error else float("inf")
 
 
@@ -38,19 +38,19 @@ class TwinCheck:
     dtype: torch.dtype
     device: torch.device
 
-    def admit(self, plain: Kernels, candidates: Mapping[str, Any]) -> tuple[Kernels, list[str]]:
-        """The kernels to train with, and the names of the fast ones among them."""
+    def admit(self, plain: Kernels, candidates: Mapping[str, Any]) -> Kernels:
         admitted = {}
         for name, fast in candidates.items():
             if fault := self.fault(name, fast):
                 logger.warning("The fast %s is unusable here (%s), so its plain twin runs instead.", name, fault)
             else:
                 admitted[name] = fast
-        return replace(plain, **admitted), list(admitted)
+        return replace(plain, **admitted)
 
-    def fault(self, name: str, fast: Callable[..., Tensor]) -> str | None:
-        expected = self.results(name, getattr(Kernels(), name))
+    def fault(self, name: str, fast: Callable[..., Tensor], twin_on: "TwinCheck | None" = None) -> str | None:
+        """How `fast` fails. `twin_on` runs the twin on another device."""
         try:
+            expected = (twin_on or self).results(name, getattr(Kernels(), name))
             actual = self.results(name, fast)
             error = max(relative_error(*pair) for pair in zip(actual, expected, strict=True))
         except Exception as failure:

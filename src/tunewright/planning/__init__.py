@@ -1,0 +1,1 @@
+"""Chooses how a recipe is computed, by arithmetic alone."""

@@ -14,6 +14,23 @@ class Widths:
     vocabulary: int
 
 
+@dataclass(frozen=True)
+class ModelShape:
+    widths: Widths
+    layers: int
+    layers_with_gradients: int  # the last so many keep activations
+    parameters: int  # adapters included
+    trainable: int
+    largest_trainable: int
+    layer_parameters: int  # of the largest layer
+    normalised_width: int  # elements that one layer's norms read for a token
+    adapted_width: int  # elements that one layer's adapters read for a token
+    plain_adapters: bool  # no dropout or DoRA
+    trains_layers: bool  # their own weights, as opposed to adapters
+    trains_embedding: bool
+    trains_head: bool
+
+
 class Route(Enum):
     """The ways to run a model, fastest first. The rehearsal picks the first that equals the stock forward."""
 

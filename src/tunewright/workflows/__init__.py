@@ -1,0 +1,1 @@
+"""What each command does. A workflow only chains the packages below it."""

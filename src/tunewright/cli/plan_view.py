@@ -1,0 +1,59 @@
+"""Draws a plan."""
+
+from dataclasses import asdict
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tunewright.planning.summary import PlanSummary, gib
+
+
+def _count(number: int) -> str:
+    return next(
+        (f"{number / size:.3g}{unit}" for size, unit in ((1e9, "B"), (1e6, "M")) if number >= size), f"{number:,}"
+    )
+
+
+def _recomputation(summary: PlanSummary) -> str:
+    plan = summary.plan
+    layers = plan.memory.shape.layers_with_gradients
+    if plan.recompute:
+        return "every layer, as the recipe asks; that costs about a third of the speed"
+    if plan.recompute is False:
+        return "none, as the recipe asks"
+    usual, most = plan.recomputed(plan.budget), plan.recomputed(max(plan.budget, plan.longest))
+    if most == usual:
+        return f"{usual} of {layers} layers" if usual else "none needed"
+    return f"{usual or 'none'} of {layers} layers, and up to {most} for the longest samples"
+
+
+def show_plan(console: Console, summary: PlanSummary) -> None:
+    plan, memory = summary.plan, summary.plan.memory
+    shape = memory.shape
+    rows = {
+        "Model": f"{summary.model}: {summary.method}, {_count(shape.trainable)} of {_count(shape.parameters)} weights train",
+        "Steps": f"{summary.steps:,} of {summary.samples_per_step:,} samples, from {summary.samples:,} samples",
+        "Device": f"{memory.devices} x " * (memory.devices > 1) + f"{memory.card.name}, {memory.precision}",
+        "Batches": f"up to {plan.budget:,} tokens; {memory.route.value}" + ", compiled" * plan.compiles,
+        "Recompute": _recomputation(summary),
+        "Memory": f"{gib(plan.peak.total)} at the peak, of {gib(plan.room)}",
+    }
+    if memory.devices > 1 or memory.offload != "none":
+        rows["Sharding"] = f"{memory.sharding}, offload: {memory.offload}"
+    for name, text in rows.items():
+        console.print(Text.assemble((f"{name:<11}", "bold"), text))
+
+
+def show_memory(console: Console, summary: PlanSummary) -> None:
+    memory = summary.plan.memory
+    sides = {memory.card.name: summary.plan.peak} | ({} if memory.card.is_host else {"host": memory.on_host()})
+    table = Table("", box=None, pad_edge=False)
+    for side in sides:
+        table.add_column(side, justify="right")
+    for part in asdict(summary.plan.peak):
+        table.add_row(part, *(gib(getattr(footprint, part), 2) for footprint in sides.values()))
+    table.add_row("total", *(gib(footprint.total, 2) for footprint in sides.values()), style="bold")
+    console.print("", table, "", sep="\n")
+    if summary.fits:
+        console.print("It fits.", style="green")

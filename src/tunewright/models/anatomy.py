@@ -1,0 +1,38 @@
+"""Finds the parts of any causal language model, whatever its family calls them."""
+
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+LINEAR_LAYERS = (nn.Linear, Conv1D)
+
+
+def unwrap(model: nn.Module) -> PreTrainedModel:
+    """The transformers model, with any adapters in place inside it."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def text_config(model: nn.Module) -> PreTrainedConfig:
+    return unwrap(model).config.get_text_config(decoder=True)
+
+
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    """The largest stack of layers, which in a model with a vision tower is the language model's."""
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(stacks, key=count_parameters))
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def sliding_window(config: PreTrainedConfig, layer: int) -> int | None:
+    kinds = getattr(config, "layer_types", None)
+    if kinds and kinds[layer] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None) or None

@@ -1,0 +1,133 @@
+"""Runs a Llama-shaped decoder on a flat row with fused operators.
+
+It reads the stock model's parameters and changes none of its modules, so saving and generating stay the library's.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tunewright.models.anatomy import sliding_window
+from tunewright.ops.attention import AttentionRule
+from tunewright.ops.forest import Forest, Segments
+from tunewright.ops.kernels import Kernels
+from tunewright.ops.linear import Adapter, joined_linear
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def can_fuse(config: PreTrainedConfig) -> bool:
+    return config.model_type in FAMILIES and config.hidden_act == "silu"
+
+
+def is_joinable(layer: nn.Module) -> bool:
+    """A plain linear layer, bare or under plain LoRA. Dropout, DoRA and the like keep PEFT's own forward."""
+    if type(layer) is not lora.Linear:
+        return type(layer) is nn.Linear
+    plain = not layer.lora_variant and layer.lora_B["default"].bias is None
+    return plain and isinstance(layer.lora_dropout["default"], nn.Identity) and type(layer.base_layer) is nn.Linear
+
+
+class Projection:
+    """Linear layers that read the same input, with their outputs side by side."""
+
+    def __init__(self, layers: Sequence[nn.Module], dtype: torch.dtype) -> None:
+        self.layers, self.dtype = layers, dtype
+        scalings = {layer.scaling["default"] for layer in layers if isinstance(layer, lora.Linear)}
+        self.joined = len(scalings) <= 1 and all(map(is_joinable, layers))
+        if not self.joined:
+            return
+        bases = [layer.base_layer if isinstance(layer, lora.Linear) else layer for layer in layers]
+        self.weights = _join_frozen([base.weight for base in bases])
+        self.biases = [] if bases[0].bias is None else _join_frozen([base.bias for base in bases])
+        self.scaling = next(iter(scalings), 1.0)
+        self.adapters = [
+            Adapter(layer.lora_A["default"].weight, layer.lora_B["default"].weight, start)
+            for layer, start in zip(layers, accumulate((base.out_features for base in bases), initial=0), strict=False)
+            if isinstance(layer, lora.Linear)
+        ]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.to(self.dtype)
+        if self.joined:
+            bias = _side_by_side(self.biases) if self.biases else None
+            return joined_linear(x, self.weights, bias, self.adapters, self.scaling)
+        with torch.autocast(x.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return _side_by_side([layer(x) for layer in self.layers]).to(self.dtype)
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _join_frozen(parameters: list[Tensor]) -> list[Tensor]:
+    """Frozen weights are stacked once, and become views of the stack so that memory holds them once."""
+    if len(parameters) == 1 or any(parameter.requires_grad for parameter in parameters):
+        return parameters
+    joined = torch.cat(parameters)
+    for parameter, part in zip(parameters, joined.split([len(p) for p in parameters]), strict=True):
+        parameter.data = part
+    return [joined]
+
+
+def _normalise(norm: nn.Module, x: Tensor, kernels: Kernels) -> Tensor:
+    if norm.weight.requires_grad:
+        return norm(x).to(x.dtype)  # type: ignore[no-any-return]
+    return kernels.rms_norm(x, norm.weight, norm.variance_epsilon)  # type: ignore[arg-type]
+
+
+class FusedLayer:
+    def __init__(self, layer: nn.Module, window: int | None, dtype: torch.dtype, kernels: Kernels) -> None:
+        self.layer, self.kernels = layer, kernels
+        attention, mlp = layer.self_attn, layer.mlp
+        self.qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj], dtype)
+        self.output = Projection([attention.o_proj], dtype)
+        self.gate_up = Projection([mlp.gate_proj, mlp.up_proj], dtype)
+        self.down = Projection([mlp.down_proj], dtype)
+        self.rule = AttentionRule(attention.scaling, window)
+        self.heads = [attention.config.num_attention_heads, *[attention.config.num_key_value_heads] * 2]
+
+    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, segments: Segments, keep: Tensor | None) -> Tensor:
+        """x [row, hidden]. With `keep`, only those rows go on past attention."""
+        layer, kernels = self.layer, self.kernels
+        joined = self.qkv(_normalise(layer.input_layernorm, x, kernels))
+        query, key, value = joined.unflatten(1, (sum(self.heads), -1)).split(self.heads, 1)
+        if hasattr(layer.self_attn, "q_norm"):
+            query = _normalise(layer.self_attn.q_norm, query, kernels)
+            key = _normalise(layer.self_attn.k_norm, key, kernels)
+        query, key = kernels.rope(query, cos, sin), kernels.rope(key, cos, sin)
+        # A view of the values would keep the whole joined product alive until the backward pass.
+        key, value = segments.spread(key), segments.spread(value).contiguous()
+        mixed = kernels.attention(query, key, value, segments, self.rule).flatten(1)
+        if keep is not None:
+            x, mixed = x.index_select(0, keep), mixed.index_select(0, keep)
+        x = x + self.output(mixed)
+        return x + self.down(kernels.swiglu(self.gate_up(_normalise(layer.post_attention_layernorm, x, kernels))))
+
+
+class FusedDecoder:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, kernels: Kernels) -> None:
+        self.decoder, self.dtype, self.kernels = model.model, dtype, kernels
+        self.layers = [
+            FusedLayer(layer, sliding_window(model.config, index), dtype, kernels)
+            for index, layer in enumerate(self.decoder.layers)
+        ]
+
+    def __call__(self, forest: Forest, recomputed_layers: int) -> Tensor:
+        """The final hidden state behind each label: [label, hidden]."""
+        x = self.decoder.embed_tokens(forest.ids)
+        cos, sin = (part[0].unsqueeze(1).to(self.dtype) for part in self.decoder.rotary_emb(x, forest.positions[None]))
+        # Nothing attends to the last layer's output, so its second half runs only where there is a label.
+        keep = forest.label_rows if len(forest.label_rows) <= len(x) else None
+        for index, layer in enumerate(self.layers):
+            run = partial(checkpoint, layer, use_reentrant=False) if index < recomputed_layers else layer
+            x = run(x, cos, sin, forest.segments, keep if layer is self.layers[-1] else None)
+        if keep is None:
+            x = x.index_select(0, forest.label_rows)
+        return _normalise(self.decoder.norm, x, self.kernels)

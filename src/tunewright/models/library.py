@@ -1,0 +1,113 @@
+"""Runs a model's own layers: on a flat row through transformers' attention registry, or on padded batches."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, PreTrainedModel
+
+from tunewright.data.sample import TokenSequence
+from tunewright.models.anatomy import decoder_layers, sliding_window
+from tunewright.ops.attention import AttentionRule
+from tunewright.ops.forest import Forest, Segments, Upload
+from tunewright.ops.kernels import Kernels
+
+FOREST_ATTENTION = "tunewright_forest"
+
+
+def _forest_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    forest: tuple[Segments, Kernels, torch.dtype],
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """[1, heads, row, d] -> [1, row, heads, d]. transformers builds no mask for a name that it does not know."""
+    if dropout or attention_mask is not None or options.get("s_aux") is not None:
+        raise NotImplementedError("attention dropout, masks and sinks need padded batches")
+    segments, kernels, dtype = forest
+    # Some families state their window only in the mask.
+    window = (
+        options["sliding_window"] if "sliding_window" in options else sliding_window(module.config, module.layer_idx)
+    )  # type: ignore[arg-type]
+    rule = AttentionRule(scaling or query.shape[-1] ** -0.5, window, options.get("softcap"))
+    query, key, value = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
+    return kernels.attention(query, segments.spread(key), segments.spread(value), segments, rule)[None], None
+
+
+class LibraryDecoder:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, kernels: Kernels) -> None:
+        self.model, self.dtype, self.kernels = model, dtype, kernels
+        self.layers = decoder_layers(model)
+        AttentionInterface.register(FOREST_ATTENTION, _forest_attention)
+
+    def on_forest(self, forest: Forest, recomputed_layers: int) -> Tensor:
+        """The head's input behind each label: [label, hidden]."""
+        context = forest.segments, self.kernels, self.dtype
+        inputs = {"input_ids": forest.ids[None], "position_ids": forest.positions[None], "forest": context}
+        return self._hidden_states(inputs, recomputed_layers)[0].index_select(0, forest.label_rows)
+
+    def on_padded(
+        self, sequences: Sequence[TokenSequence], upload: Upload, recomputed_layers: int, logits: bool = False
+    ) -> Tensor:
+        """The head's input behind each label, or with `logits` its output."""
+        shape = len(sequences), max(map(len, sequences))
+        ids, real, labelled = np.zeros((3, *shape), np.int64)
+        for row, sequence in enumerate(sequences):
+            end = len(sequence)
+            ids[row, :end], real[row, :end], labelled[row, :end] = sequence.ids, 1, sequence.labelled
+        inputs = {"input_ids": upload(ids), "attention_mask": upload(real)}
+        if logits:
+            states = self._forward(inputs, recomputed_layers).logits
+        else:
+            states = self._hidden_states(inputs, recomputed_layers)
+        return states.flatten(0, 1).index_select(0, upload(np.flatnonzero(labelled) - 1))  # type: ignore[no-any-return]
+
+    def _hidden_states(self, inputs: dict[str, Any], recomputed_layers: int) -> Tensor:
+        """Runs the whole model, so that whatever it does before its head is done, and hands the head no rows."""
+        taken = []
+
+        def take(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            taken.append(arguments[0])
+            return arguments[0][:, :0].detach()
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(take):
+            self._forward(inputs, recomputed_layers)
+        (hidden,) = taken
+        return hidden
+
+    def _forward(self, inputs: dict[str, Any], recomputed_layers: int) -> Any:
+        _forget_longest_sequence(self.model)
+        autocast = torch.autocast(inputs["input_ids"].device.type, self.dtype, enabled=self.dtype != torch.float32)
+        with autocast, _recomputing(self.layers[:recomputed_layers]):
+            return self.model(**inputs, use_cache=False, return_dict=True)
+
+
+@contextmanager
+def _recomputing(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """transformers' own switch covers all the layers or none, and not those of remote code."""
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+def _forget_longest_sequence(model: PreTrainedModel) -> None:
+    """Dynamic RoPE keeps the scale of the longest sequence so far, until a short one resets it."""
+    rotary = getattr(model.base_model, "rotary_emb", None)
+    if rotary is not None and getattr(rotary, "rope_type", None) == "dynamic":
+        origin = rotary.inv_freq.new_zeros(1, 1)
+        rotary(origin, origin.long())

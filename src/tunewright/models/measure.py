@@ -1,0 +1,60 @@
+"""Reads the sizes that planning needs off a model that has no weights."""
+
+from peft.tuners import lora
+from torch import nn
+
+from tunewright.models.anatomy import LINEAR_LAYERS, count_parameters, decoder_layers, text_config, unwrap
+from tunewright.models.fused import is_joinable
+from tunewright.planning.shape import ModelShape, Widths
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _widths(model: nn.Module) -> Widths:
+    config = text_config(model)
+
+    def size(*names: str, default: int) -> int:
+        values = (getattr(config, name, None) for name in names)
+        value = next((value for value in values if value), default)
+        return max(value) if isinstance(value, list | tuple) else int(value)
+
+    vocabulary, embedded = unwrap(model).get_input_embeddings().weight.shape
+    hidden = size("hidden_size", default=embedded)
+    heads = size("num_attention_heads", default=1)
+    intermediate = size("intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
+    if visited := size("num_experts_per_tok", default=0):
+        shared = size("shared_expert_intermediate_size", default=0)
+        intermediate = shared + visited * size("moe_intermediate_size", default=intermediate)
+    kv_heads = size("num_key_value_heads", default=heads)
+    return Widths(hidden, intermediate, heads, kv_heads, size("head_dim", default=hidden // heads), vocabulary)
+
+
+def measure(model: nn.Module) -> ModelShape:
+    inner, layers, widths = unwrap(model), decoder_layers(model), _widths(model)
+    embedding, head = inner.get_input_embeddings(), inner.get_output_embeddings()
+    largest = max(layers, key=count_parameters)
+    trained = [layer for layer in layers if _trains(layer)]
+    # Gradients pass through every layer above the lowest trainable weight.
+    lowest = 0 if _trains(embedding) else layers.index(trained[0]) if trained else len(layers)
+    modules = dict((trained or layers)[0].named_modules())
+    norms = {name: module for name, module in modules.items() if "Norm" in type(module).__name__}
+    norm_widths = {"q_norm": widths.heads * widths.head, "k_norm": widths.kv_heads * widths.head}
+    adapters = [module for module in modules.values() if isinstance(module, lora.Linear)]
+    trainable = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
+    return ModelShape(
+        widths=widths,
+        layers=len(layers),
+        layers_with_gradients=len(layers) - lowest,
+        parameters=count_parameters(model),
+        trainable=sum(trainable),
+        largest_trainable=max(trainable),
+        layer_parameters=count_parameters(largest),
+        normalised_width=sum(norm_widths.get(name.rpartition(".")[2], widths.hidden) for name in norms),
+        adapted_width=sum(adapter.in_features for adapter in adapters),
+        plain_adapters=all(map(is_joinable, adapters)),
+        trains_layers=not adapters and any(isinstance(m, LINEAR_LAYERS) and _trains(m) for m in modules.values()),
+        trains_embedding=_trains(embedding),
+        trains_head=head is not None and _trains(head),
+    )

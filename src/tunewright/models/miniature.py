@@ -1,0 +1,117 @@
+"""A shrunken copy of any architecture, with random weights, that takes a step in milliseconds.
+
+It keeps every kind of layer and the width of a head. Windows and soft-caps shrink with it, so that a few dozen tokens
+reach them, and whatever is random at run time is switched off, so that two runs can be compared.
+"""
+
+import copy
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from tunewright.models.anatomy import count_parameters, decoder_layers
+from tunewright.models.loading import random_model
+
+logger = logging.getLogger(__name__)
+
+VOCABULARY = 256
+MAX_PARAMETERS = 400_000_000
+# The most that a setting may be, by the pattern of its name.
+CEILINGS = {
+    r"vocab_size\w*|\w+_vocab_size": VOCABULARY,
+    r"\w*(moe|expert)\w*(intermediate|ffn_hidden)\w*": 16,
+    r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|d?_?ff": 128,
+    r"\w+_token_(id|index)": 3,
+    r"sliding_window(_size)?|window_size|attention_chunk_size|floor_scale|index_topk": 12,
+    r"(mamba_)?chunk_size": 16,
+    r"\w*soft_?cap\w*": 1.0,
+    r"\w*(drop(out)?(_\w+)?|jitter\w*)": 0.0,
+}
+
+
+def miniatures(config: PreTrainedConfig, skeleton: nn.Module) -> Iterator[PreTrainedModel]:
+    """Smallest first. Sizes that depend on each other can break a copy, so the caller tries each until one runs."""
+    layers = decoder_layers(skeleton)
+    depth = _depth_with_every_kind(config.get_text_config(decoder=True), layers)
+    for narrow, kept in (True, depth), (False, depth), (True, len(layers)):
+        try:
+            small = _shrink(config, narrow, kept, len(layers))
+            with torch.device("meta"):
+                if count_parameters(random_model(small)) > MAX_PARAMETERS:
+                    continue
+            yield random_model(small)
+        except Exception:
+            logger.debug("No miniature with narrow=%s and %d layers", narrow, kept, exc_info=True)
+
+
+def stand_in_config() -> PreTrainedConfig:
+    """A tiny Llama, to try a device when there is no model, or none that can be shrunk."""
+    sizes = {"hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return AutoConfig.for_model("llama", vocab_size=VOCABULARY, num_hidden_layers=2, **sizes)
+
+
+@torch.no_grad()
+def stir(model: nn.Module) -> None:
+    """Moves weights off the zeros and ones that would hide a fault, onto values that every dtype holds exactly."""
+    for parameter in model.parameters():
+        if parameter.min() == parameter.max():
+            parameter.add_(torch.randn_like(parameter), alpha=0.05)
+        parameter.copy_((parameter.view(torch.int32) & -0x10000).view(torch.float32))  # bf16's bits
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+
+
+def _per_layer(value: Any, layers: int) -> bool:
+    return isinstance(value, list | tuple) and len(value) == layers
+
+
+def _depth_with_every_kind(config: PreTrainedConfig, layers: list[nn.Module]) -> int:
+    lists = [value for value in vars(config).values() if _per_layer(value, len(layers))]
+    kinds = [
+        repr(([values[index] for values in lists], [type(module) for module in layer.modules()]))
+        for index, layer in enumerate(layers)
+    ]
+    return min(len(layers), max(2, *(kinds.index(kind) + 1 for kind in kinds)))
+
+
+def _shrink(config: PreTrainedConfig, narrow: bool, kept: int, layers: int) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    parts = [part for name in config.sub_configs if isinstance(part := getattr(config, name, None), PreTrainedConfig)]
+    text = config.get_text_config(decoder=True)
+    for part in [config, *parts]:
+        for name, value in vars(part).items():
+            vars(part)[name] = _capped(name, value[:kept] if part is text and _per_layer(value, layers) else value)
+        if part is not config and part is not text:  # a tower that text never enters
+            vars(part).update({name: 1 for name in ("num_hidden_layers", "depth") if name in vars(part)})
+
+    def assign(name: str, value: int) -> None:
+        for key in name, text.attribute_map.get(name), f"decoder_{name.removeprefix('num_').removeprefix('hidden_')}":
+            if key in vars(text):
+                vars(text)[key] = value
+
+    assign("num_hidden_layers", kept)
+    if narrow:
+        heads = text.num_attention_heads
+        kv_heads = getattr(text, "num_key_value_heads", None) or heads
+        small_kv_heads = min(kv_heads, 2)
+        small_heads = small_kv_heads * min(heads // kv_heads, 2)
+        assign("hidden_size", text.hidden_size // heads * small_heads // 8 * 8 or text.hidden_size)
+        assign("num_attention_heads", small_heads)
+        assign("num_key_value_heads", small_kv_heads)
+    return config
+
+
+def _capped(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_capped(name, item) for item in value]
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        for pattern, ceiling in CEILINGS.items():
+            if re.fullmatch(pattern, name):
+                return type(value)(min(value, ceiling))
+    return value

@@ -1,0 +1,42 @@
+"""Finds template tokens that a base model never saw, such as its end-of-turn token.
+
+LoRA leaves the embedding and the head frozen, so it cannot learn to write such a token, and the model never stops.
+Pre-training leaves a mark on their rows: all unseen tokens are pushed the same way in the head, so their rows end up
+parallel, and nothing but weight decay touches them in the embedding.
+"""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+from peft import LoraConfig
+from torch.nn.functional import normalize
+from transformers import PreTrainedModel
+
+logger = logging.getLogger(__name__)
+
+PARALLEL = 0.98  # cosine between two rows of the head
+DECAYED = 0.1  # of the median row's length
+
+
+@torch.no_grad()
+def untrained_rows(model: PreTrainedModel, tokens: Sequence[int], lora: LoraConfig) -> dict[str, list[int]] | None:
+    """PEFT's `trainable_token_indices` for those of `tokens` that need training."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [name for name, module in model.named_modules() if module is embedding or module is head]
+    trained_anyway = {*(lora.modules_to_save or ()), *lora.target_modules}
+    if not tokens or head is None or any(name.rpartition(".")[2] in trained_anyway for name in names):
+        return None
+
+    rows = normalize(head.weight[list(tokens)].float(), dim=1)
+    cosines = torch.cat([rows @ normalize(part.float(), dim=1).T for part in head.weight.split(4096)], 1)
+    nearest_other = cosines.topk(2).values[:, 1]
+    typical = embedding.weight[:: max(1, len(embedding.weight) // 1024)].float().norm(dim=1).median()
+    decayed = embedding.weight[list(tokens)].float().norm(dim=1) < DECAYED * typical
+    untrained = [token for token, mark in zip(tokens, (nearest_other > PARALLEL) | decayed, strict=True) if mark]
+    if not untrained:
+        return None
+    logger.info("The base model never trained the template's tokens %s, so their rows are trained too.", untrained)
+    if head.weight is embedding.weight:  # PEFT keeps the tie
+        names = [name for name in names if model.get_submodule(name) is embedding]
+    return dict.fromkeys(names, untrained)

@@ -1,0 +1,139 @@
+"""The memory that a step takes, by part. Each term mirrors tensors that `ops` and `models` keep."""
+
+from dataclasses import astuple, dataclass
+from typing import Literal
+
+from tunewright.hardware import Card
+from tunewright.planning.precision import Precision
+from tunewright.planning.shape import ModelShape, Route
+
+Sharding = Literal["none", "zero2", "zero3"]
+Offload = Literal["none", "optimizer", "all"]
+
+MIB = 2**20
+FP32 = 4
+# A shared token costs a sequence only a copy of its keys and values, which is at most this share of a token.
+SHARED_TOKEN_COST = 1 / 8
+CARD_WORKSPACE = 512 * MIB  # the matmul library's, and the scratch of the plain twins
+HOST_WORKSPACE = 96 * MIB
+SLACK = 0.08  # of activations, lost between blocks by the allocator
+
+
+def head_rows(vocabulary: int) -> int:
+    """Labels that pass the output head at once: enough to fill a matmul, at most half a GiB of 16-bit logits."""
+    return min(2048, max(256, 2**28 // vocabulary))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on one device, or on the host."""
+
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0
+    loss: int = 0
+    runtime: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    shape: ModelShape
+    route: Route
+    precision: Precision
+    card: Card
+    process_bytes: int  # what one process holds on the host before any weights
+    devices: int = 1
+    sharding: Sharding = "none"
+    offload: Offload = "none"
+
+    def on_device(self, tokens: int, recomputed: int) -> Footprint:
+        """At the peak of a micro-batch of `tokens`, with `recomputed` layers keeping only their input."""
+        weights, gradients, optimizer = self._device_state()
+        kept = self.shape.layers_with_gradients - recomputed
+        activations = tokens * (kept * self._layer_bytes(tokens) + recomputed * self._stream_bytes)
+        if self.route is not Route.FUSED and self.shape.trains_layers and self.precision != "fp32":
+            activations += kept * self.shape.layer_parameters * self._width  # autocast's copies of the weights
+        # The head's peak has passed before the backward pass through the layers begins.
+        loss, working = self._loss_bytes(tokens), self._working_bytes(tokens, recomputed)
+        activations = int((1 + SLACK) * activations) + max(0, working - loss)
+        runtime = self.process_bytes + HOST_WORKSPACE if self.card.is_host else CARD_WORKSPACE
+        return Footprint(weights, gradients, optimizer, activations, loss, runtime)
+
+    def on_host(self) -> Footprint:
+        """Beside the cards, for all their processes together."""
+        if self.card.is_host:
+            return Footprint()
+        runtime = self.devices * self.process_bytes
+        if self.offload == "none":
+            return Footprint(runtime=runtime)
+        trainable = self.shape.trainable * FP32
+        frozen = self.frozen_bytes if self.offload == "all" else 0
+        return Footprint(trainable + frozen, trainable, 2 * trainable, runtime=runtime)
+
+    @property
+    def _width(self) -> int:
+        return FP32 if self.precision == "fp32" else 2
+
+    @property
+    def frozen_bytes(self) -> int:
+        return (self.shape.parameters - self.shape.trainable) * self._width
+
+    @property
+    def _stream_bytes(self) -> int:
+        """One token of the residual stream, which has the embedding's dtype."""
+        return self.shape.widths.hidden * (FP32 if self.shape.trains_embedding else self._width)
+
+    def _device_state(self) -> tuple[int, int, int]:
+        shape = self.shape
+        trainable = shape.trainable * FP32
+        if self.sharding == "none" and self.offload == "none":
+            return self.frozen_bytes + trainable, trainable, 2 * trainable
+        ways = 1 if self.sharding == "none" else self.devices
+        own = 0 if self.offload != "none" else trainable // ways
+        frozen = 0 if self.offload == "all" else self.frozen_bytes // ways
+        # Under stage 3, the layer at work, the one being fetched, and the embedding and head are whole.
+        outside = max(0, shape.parameters - shape.layers * shape.layer_parameters)
+        whole = outside + 2 * shape.layer_parameters if self.sharding == "zero3" else shape.parameters
+        unreduced = min(shape.trainable, outside + shape.layer_parameters) * FP32
+        return own + frozen + whole * self._width, own + unreduced, 2 * own
+
+    def _layer_bytes(self, tokens: int) -> int:
+        """What one layer keeps of one token for the backward pass."""
+        shape, widths, width = self.shape, self.shape.widths, self._width
+        queries, keys = widths.heads * widths.head, widths.kv_heads * widths.head
+        attention = 2 * queries + 2 * keys  # its three inputs and its output
+        inputs = 2 * widths.hidden + widths.intermediate  # of the other projections, for their gradients
+        if self.route is Route.FUSED:
+            kept = (attention + inputs + 2 * widths.intermediate) * width + 2 * self._stream_bytes
+            kept += (shape.normalised_width - 2 * widths.hidden) * width  # per-head norms
+            kept += shape.normalised_width * (FP32 + width) * shape.trains_layers
+            return kept + (0 if shape.plain_adapters else 2 * shape.adapted_width * width)
+        kept = (attention + 3 * widths.intermediate + shape.adapted_width * (1 if shape.plain_adapters else 2)) * width
+        kept += shape.normalised_width * FP32
+        if shape.trains_layers:
+            kept += (inputs + 3 * widths.hidden) * width + shape.normalised_width * FP32
+        if not self.route.is_flat:
+            kept += 2 * (queries - keys) * width  # keys and values repeated for each head
+        if self.route is Route.STOCK:
+            kept += widths.heads * tokens * (FP32 + width)
+        return kept
+
+    def _working_bytes(self, tokens: int, recomputed: int) -> int:
+        """One layer's gradients in flight, and the layer itself when it is being recomputed."""
+        widths = self.shape.widths
+        gradients = tokens * (4 * widths.intermediate * self._width + 4 * widths.hidden * FP32)
+        casts = self.shape.layer_parameters * (FP32 + self._width) * self.shape.trains_layers
+        return gradients + casts + (tokens * self._layer_bytes(tokens) if recomputed else 0)
+
+    def _loss_bytes(self, tokens: int) -> int:
+        widths = self.shape.widths
+        if self.route is Route.STOCK:
+            return tokens * widths.vocabulary * (2 * self._width + 3 * FP32)
+        logits = min(tokens, head_rows(widths.vocabulary)) * widths.vocabulary * self._width
+        head = widths.vocabulary * widths.hidden * (FP32 + 2 * self._width) * self.shape.trains_head
+        return logits + head + 3 * tokens * self._stream_bytes

@@ -1,0 +1,119 @@
+"""Picks micro-batch size, recomputation, sharding and compilation from the memory model."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+
+from tunewright.hardware import Card
+from tunewright.planning.memory import Footprint, MemoryModel, Sharding
+from tunewright.planning.precision import choose_precision
+from tunewright.planning.shape import ModelShape, Route
+from tunewright.recipe.settings import ComputeSettings
+
+HEADROOM = 0.97  # the share of free memory that a plan may use
+# A micro-batch that keeps the device busy this long gains nothing by growing.
+FULL_SECONDS = 0.5
+FULL_TOKENS = (1024, 32768)
+# Below this, reading the weights outlasts the arithmetic, and recomputing to fit more tokens is the faster choice.
+STARVED_TOKENS = 256
+UTILISATION = 0.5
+# Compiling takes about half a minute, and saves about a tenth of a step.
+COMPILE_REPAID_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Workload:
+    longest: int  # tokens of the longest sequence
+    step_tokens: int  # the most that a step can hold, over all devices
+    run_tokens: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    card: Card
+    devices: int
+    device_bytes: int  # what the run may use on each device
+    host_bytes: int | None  # unknown for a machine that is not here
+    process_bytes: int
+    can_compile: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    machine: Machine
+    memory: MemoryModel
+    longest: int
+    budget: int  # tokens in a micro-batch; a longer sequence has one to itself
+    recompute: bool | None  # the user's demand
+    compiles: bool
+
+    @property
+    def room(self) -> int:
+        return int(HEADROOM * self.machine.device_bytes)
+
+    def recomputed(self, tokens: int) -> int:
+        """The fewest layers to recompute so that a micro-batch of `tokens` fits."""
+        layers = self.memory.shape.layers_with_gradients
+        if self.recompute is not None:
+            return layers * self.recompute
+        return bisect_left(
+            range(layers), True, key=lambda count: self.memory.on_device(tokens, count).total <= self.room
+        )
+
+    def footprint(self, tokens: int) -> Footprint:
+        return self.memory.on_device(tokens, self.recomputed(tokens))
+
+    @property
+    def peak(self) -> Footprint:
+        return max(map(self.footprint, (self.budget, self.longest)), key=lambda footprint: footprint.total)
+
+    @property
+    def fits_device(self) -> bool:
+        return self.peak.total <= self.room
+
+    @property
+    def fits(self) -> bool:
+        host = self.machine.host_bytes
+        return self.fits_device and (host is None or self.memory.on_host().total <= host)
+
+    def largest_batch(self, limit: int) -> int:
+        """The most tokens, up to `limit`, that fit one micro-batch."""
+        return bisect_left(range(1, limit + 1), True, key=lambda tokens: self.footprint(tokens).total > self.room)
+
+    def shrunk(self) -> "Plan | None":
+        """A plan for less memory than this one turned out to need, or None when there is nothing left to give."""
+        fixed = self.memory.on_device(0, 0).total
+        machine = replace(self.machine, device_bytes=int((fixed + (self.peak.total - fixed) // 2) / HEADROOM))
+        smaller = replace(self, machine=machine, budget=max(self.budget // 2, min(self.budget, 64)))
+        return smaller if smaller.peak.total < self.peak.total or smaller.budget < self.budget else None
+
+
+def make_plan(shape: ModelShape, route: Route, work: Workload, machine: Machine, settings: ComputeSettings) -> Plan:
+    """With `sharding: auto`, the least sharding that fits."""
+    several = machine.devices > 1
+    choices: list[Sharding] = ["none", "zero2", "zero3"] if several else ["none"]
+    if settings.sharding != "auto" and (several or settings.offload != "none"):
+        choices = [settings.sharding]
+    plans = [_plan(shape, route, work, machine, settings, sharding) for sharding in choices]
+    return next((plan for plan in plans if plan.fits), plans[-1])
+
+
+def _plan(
+    shape: ModelShape, route: Route, work: Workload, machine: Machine, settings: ComputeSettings, sharding: Sharding
+) -> Plan:
+    card = machine.card
+    precision, _ = choose_precision(settings, card)
+    offload = "none" if card.is_host else settings.offload
+    memory = MemoryModel(shape, route, precision, card, machine.process_bytes, machine.devices, sharding, offload)
+
+    tokens_per_second = card.matmul_flops / (4 * shape.parameters + 2 * shape.trainable)
+    long_run = work.run_tokens / (UTILISATION * tokens_per_second * machine.devices) > COMPILE_REPAID_SECONDS
+    compiles = machine.can_compile and (long_run if settings.torch_compile is None else settings.torch_compile)
+
+    full = min(max(int(FULL_SECONDS * tokens_per_second), FULL_TOKENS[0]), FULL_TOKENS[1])
+    wanted = min(settings.micro_batch_tokens or full, -(-work.step_tokens // machine.devices))
+    if route in (Route.SINGLE, Route.STOCK):
+        wanted = min(wanted, work.longest)
+    plan = Plan(machine, memory, work.longest, wanted, settings.recompute, compiles)
+    without_recomputing = replace(plan, recompute=bool(settings.recompute)).largest_batch(wanted)
+    floor = wanted if settings.micro_batch_tokens else min(wanted, STARVED_TOKENS)
+    return replace(plan, budget=max(without_recomputing, plan.largest_batch(floor), 1))

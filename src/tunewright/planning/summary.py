@@ -1,0 +1,65 @@
+"""A plan as people and scripts read it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tunewright.errors import RecipeError
+from tunewright.planning.plan import Plan
+from tunewright.planning.remedies import Remedy
+
+
+def gib(size: int, digits: int = 1) -> str:
+    return f"{size / 2**30:.{digits}f} GiB"
+
+
+@dataclass(frozen=True)
+class PlanSummary:
+    model: str
+    method: str
+    samples: int
+    samples_per_step: int
+    steps: int
+    plan: Plan
+    remedies: list[Remedy]
+
+    @property
+    def fits(self) -> bool:
+        return self.plan.fits
+
+    def as_dict(self) -> dict[str, Any]:
+        plan, memory = self.plan, self.plan.memory
+        return {
+            "fits": plan.fits,
+            "peak_bytes": plan.peak.total,
+            "available_bytes": plan.room,
+            "precision": memory.precision,
+            "device": memory.card.name,
+            "devices": memory.devices,
+            "device_memory": asdict(plan.peak),
+            "host_memory": asdict(memory.on_host()),
+            "route": memory.route.name.lower(),
+            "micro_batch_tokens": plan.budget,
+            "recomputed_layers": plan.recomputed(max(plan.budget, plan.longest)),
+            "sharding": memory.sharding,
+            "offload": memory.offload,
+            "compile": plan.compiles,
+            "parameters": memory.shape.parameters,
+            "trainable_parameters": memory.shape.trainable,
+            "samples_per_step": self.samples_per_step,
+            "steps": self.steps,
+            "suggestions": [{"change": one.change, "peak_bytes": one.plan.peak.total} for one in self.remedies],
+        }
+
+    def require_fit(self) -> None:
+        plan = self.plan
+        if plan.fits:
+            return
+        if plan.fits_device:
+            need, room = f"{gib(plan.memory.on_host().total)} of host memory", plan.machine.host_bytes or 0
+        else:
+            need, room = f"{gib(plan.peak.total)} on {plan.memory.card.name}", plan.room
+        changes = [f"  {remedy.change}  ({gib(remedy.plan.peak.total)})" for remedy in self.remedies]
+        raise RecipeError(
+            f"This job does not fit: it needs {need}, and {gib(room)} can be used.",
+            "\n".join(["Any one of these would make it fit:", *changes]) if changes else "Choose a smaller model.",
+        )

@@ -1,0 +1,145 @@
+"""What will fail should fail in seconds, before any weight is read.
+
+A miniature of the model is run by stock transformers on the CPU in fp32. The fastest route that gives the same
+log-probabilities and gradients is chosen. Then the miniature takes a whole step by that route on the real device.
+"""
+
+import copy
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tunewright.data.sample import TokenSequence
+from tunewright.devices import CpuDevice, Device
+from tunewright.errors import DeviceError
+from tunewright.models.anatomy import trainable_parameters
+from tunewright.models.loading import place, random_model
+from tunewright.models.miniature import VOCABULARY, miniatures, stand_in_config, stir
+from tunewright.models.scorer import Scorer
+from tunewright.ops.kernels import Kernels
+from tunewright.ops.twin_check import relative_error
+from tunewright.planning.shape import Route
+from tunewright.recipe.settings import OptimizerSettings
+from tunewright.training.blame import blaming_the_operator
+from tunewright.training.optimizer import Optimizer
+
+logger = logging.getLogger(__name__)
+
+# Between routes, in fp32 on the CPU, for each tensor.
+SAME_FUNCTION = 1e-3
+# On the device, over the whole gradient. Rounding that sends a token to another expert stays well under these.
+SAME_DEVICE = {torch.float32: 0.05, torch.float16: 0.25, torch.bfloat16: 0.4}
+LOSS_SCALE = 256.0  # where fp16 neither overflows nor underflows on a miniature
+
+
+@dataclass(frozen=True)
+class Outcome:
+    log_probs: Tensor
+    gradients: list[Tensor]
+
+
+def _sequences() -> list[TokenSequence]:
+    """Two that share a prefix and two that do not, longer than the miniature's windows."""
+    tokens = np.random.default_rng(0).integers(4, VOCABULARY, (4, 28), dtype=np.int32)
+    tokens[1, :9] = tokens[0, :9]
+    return [TokenSequence(row[:end], np.arange(end) > 5) for row, end in zip(tokens, (28, 19, 23, 10), strict=True)]
+
+
+def _run(scorer: Scorer, backward: Callable[[Tensor], None] = Tensor.backward) -> Outcome:
+    log_probs = scorer(_sequences(), recomputed_layers=0 if scorer.route is Route.STOCK else 1)
+    backward(-log_probs.mean())
+    parameters = trainable_parameters(scorer.model).values()
+    gradients = [torch.zeros(p.shape) if p.grad is None else p.grad.to("cpu", copy=True) for p in parameters]
+    return Outcome(log_probs.detach().cpu(), gradients)
+
+
+class Rehearsal:
+    def __init__(self, config: PreTrainedConfig, skeleton: nn.Module, tune: Callable[[PreTrainedModel], nn.Module]):
+        torch.manual_seed(0)
+        self._is_faithful = True
+        for model in miniatures(config, skeleton):
+            try:
+                self._adopt(tune(model))
+                return
+            except Exception:
+                logger.debug("A miniature did not run", exc_info=True)
+        # The device can still be tried, on a stand-in.
+        self._is_faithful = False
+        with blaming_the_operator("The CPU"):
+            self._adopt(random_model(stand_in_config()))
+        logger.warning("This architecture cannot be shrunk for a rehearsal, so it runs as transformers wrote it.")
+
+    def _adopt(self, miniature: nn.Module) -> None:
+        self._miniature = miniature.train()
+        stir(miniature)
+        self._expected = _run(self._on_host(Route.STOCK))
+
+    def fastest_route(self, candidates: Sequence[Route]) -> Route:
+        if not self._is_faithful:
+            return Route.STOCK
+        return next(route for route in candidates if route is Route.STOCK or self._agrees(route))
+
+    def _on_host(self, route: Route) -> Scorer:
+        return Scorer(copy.deepcopy(self._miniature), route, CpuDevice(), torch.float32, Kernels())
+
+    def _agrees(self, route: Route) -> bool:
+        try:
+            actual, expected = _run(self._on_host(route)), self._expected
+            # A gradient that is zero in theory, such as a key bias's, is all rounding.
+            floor = 1e-3 * max(float(gradient.norm()) for gradient in expected.gradients)
+            pairs = zip(actual.gradients, expected.gradients, strict=True)
+            error = max(
+                relative_error(actual.log_probs, expected.log_probs), *(relative_error(*p, floor) for p in pairs)
+            )
+        except Exception:
+            logger.debug("Route %s does not run", route.name, exc_info=True)
+            return False
+        logger.debug("Route %s differs from the stock model by %.1e", route.name, error)
+        return error <= SAME_FUNCTION
+
+    def passes_with(self, route: Route, device: Device, dtype: torch.dtype, kernels: Kernels) -> bool:
+        """Whether the fast operators work together. If the plain ones do not either, the run cannot go on."""
+        try:
+            self.take_step(route, device, dtype, kernels)
+            return True
+        except Exception:
+            logger.debug("The rehearsal failed with fast operators", exc_info=True)
+        device.fused_optimizer = False
+        with blaming_the_operator(device.card.name):
+            self.take_step(route, device, dtype, device.plain_kernels())
+        logger.warning("A fast operator failed in the rehearsal, so this run uses the plain ones.")
+        return False
+
+    def take_step(self, route: Route, device: Device, dtype: torch.dtype, kernels: Kernels) -> None:
+        model = copy.deepcopy(self._miniature)
+        place(model, device.torch_device, dtype)
+        fp16 = dtype == torch.float16
+        optimizer = Optimizer(model, OptimizerSettings(learning_rate=1e-2), 1, device, fp16)
+        if fp16:
+            optimizer.scaler.load_state_dict(optimizer.scaler.state_dict() | {"scale": LOSS_SCALE})
+        actual = _run(Scorer(model, route, device, dtype, kernels), optimizer.backward)
+        gradient, expected = (torch.cat([g.flatten() for g in run.gradients]) for run in (actual, self._expected))
+
+        flatten = partial(nn.utils.parameters_to_vector, optimizer.parameters.values())
+        before = flatten().detach().cpu()
+        optimizer.step(0)
+        # AdamW's first update is the rate times the sign of the gradient, wherever that is well above epsilon.
+        clear = gradient.abs() > 0.01 * gradient.abs().max()
+        errors = {
+            "log-probabilities": relative_error(actual.log_probs, self._expected.log_probs),
+            "gradients": relative_error(gradient / (LOSS_SCALE if fp16 else 1), expected),
+            "weight updates": relative_error((before - flatten().detach().cpu())[clear], 1e-2 * gradient[clear].sign()),
+        }
+        logger.debug("Rehearsal errors: %s", errors)
+        for name, error in errors.items():
+            if error > SAME_DEVICE[dtype]:
+                raise DeviceError(
+                    f"In a rehearsal on {device.card.name}, the {name} differed from the CPU's by {error:.0%}.",
+                    "Run `tunewright doctor` to check the card and its software, or try precision=fp32.",
+                )

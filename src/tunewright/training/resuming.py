@@ -1,0 +1,57 @@
+"""Whether a recipe is the run that its output folder holds, and where that run goes on from."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from tunewright.errors import RecipeError
+from tunewright.recipe import Recipe
+from tunewright.training.checkpoint import Checkpoint, latest_checkpoint, named_checkpoint
+from tunewright.training.order import Order
+from tunewright.training.run_folder import RunFolder, differences
+
+logger = logging.getLogger(__name__)
+
+
+def find_run(recipe: Recipe, data_fingerprint: str, order: Order) -> tuple[RunFolder, Checkpoint | None]:
+    """The run's own latest checkpoint comes before one that the recipe names, so the same command always resumes."""
+    output = recipe.output
+    assert output.output_dir
+    home = output.output_dir.resolve()
+    for name in recipe.model.model_name_or_path, *recipe.tuning.adapter_name_or_path:
+        start = Path(name).resolve()
+        if start.is_dir() and home == (start.parent if start.name.startswith("checkpoint-") else start):
+            raise RecipeError(f"output_dir: the run would replace {name}, which it starts from.", "Choose another.")
+
+    learns = _what_is_learned(recipe, data_fingerprint, order)
+    named = named_checkpoint(output.resume_from_checkpoint) if output.resume_from_checkpoint else None
+    if named and (changed := differences(named.manifest.learns, learns)):
+        logger.warning("Continuing %s with other settings: %s.", named.path, changed)
+        learns["continues"] = f"{named.manifest.run} at step {named.manifest.history.step}"
+        if named.manifest.history.step >= order.steps:
+            raise RecipeError(
+                f"resume_from_checkpoint: {named.path} is past the last step, {order.steps}.",
+                "Raise max_steps or num_train_epochs.",
+            )
+    elif named:
+        learns = named.manifest.learns
+    continues = named is not None and named.path.resolve().parent == home
+    folder = RunFolder(output.output_dir, learns, output.overwrite_output_dir, continues)
+    return folder, None if folder.record.finished else latest_checkpoint(folder) or named
+
+
+def _what_is_learned(recipe: Recipe, data_fingerprint: str, order: Order) -> dict[str, Any]:
+    """Settings left at their defaults are left out, so that a release that adds one still resumes older runs."""
+    model = recipe.model.model_name_or_path
+    return {
+        "model_name_or_path": str(Path(model).resolve()) if Path(model).is_dir() else model,
+        **recipe.model.model_dump(mode="json", include={"model_revision", "train_from_scratch"}, exclude_defaults=True),
+        **recipe.tuning.model_dump(mode="json", exclude_defaults=True),
+        **recipe.optimizer.model_dump(mode="json", exclude_defaults=True),
+        **recipe.schedule.model_dump(
+            include={"seed", "disable_shuffling", "dataloader_drop_last"}, exclude_defaults=True
+        ),
+        "data": data_fingerprint,
+        "samples per step": order.samples_per_step,
+        "steps": order.steps,
+    }

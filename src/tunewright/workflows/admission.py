@@ -1,0 +1,19 @@
+"""The checks that come before torch is imported, which takes seconds and fails obscurely on an old install."""
+
+import logging
+from importlib.metadata import version
+
+from tunewright.doctor import language, outdated_torch
+from tunewright.errors import DeviceError
+from tunewright.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+
+def admit(recipe: Recipe) -> Recipe:
+    recipe.check_trainable()
+    if fault := outdated_torch(version("torch"), language(None)):
+        raise DeviceError(fault.cause, fault.remedy)
+    for note in recipe.notes:
+        logger.info("%s", note)
+    return recipe

@@ -1,0 +1,33 @@
+"""`tunewright plan`: will the job fit, here or on a named card."""
+
+import logging
+from dataclasses import replace
+
+from tunewright.data import prepare_data
+from tunewright.hardware import find_card
+from tunewright.planning.plan import Machine
+from tunewright.planning.precision import choose_precision
+from tunewright.planning.summary import PlanSummary
+from tunewright.recipe import Recipe
+from tunewright.training.order import Order
+from tunewright.workflows.blueprint import Blueprint, machine_with, process_bytes, working_device
+
+logger = logging.getLogger(__name__)
+
+
+def plan(recipe: Recipe, card_name: str | None = None, devices: int = 1) -> PlanSummary:
+    card = find_card(card_name) if card_name else None
+    blueprint = Blueprint(recipe)
+    data = prepare_data(recipe.model, recipe.data, recipe.encoding, recipe.schedule)
+    if card is None:
+        machine = replace(machine_with(working_device(recipe.compute.use_cpu)), devices=devices)
+    else:
+        machine = Machine(card, devices, card.memory_bytes, None, process_bytes(), can_compile=card.vendor == "nvidia")
+    if note := choose_precision(recipe.compute, machine.card)[1]:
+        logger.info(note)
+    if not machine.card.trains:
+        logger.warning(
+            "%s is made for inference. Only a rehearsal on it can tell whether it trains.", machine.card.name
+        )
+    order = Order(len(data.train), recipe.schedule, devices)
+    return blueprint.summary(data, order, machine)
