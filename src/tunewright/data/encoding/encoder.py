@@ -16,6 +16,7 @@ from tunewright.data.encoding.truncation import Truncator
 from tunewright.data.encoding.turns import Turn, TurnSplitter
 from tunewright.data.encoding.vocabulary import Ids, Span, Vocabulary, declared_stop_ids, load_tokenizer, shared_length
 from tunewright.data.sample import Sample, TokenSequence
+from tunewright.errors import RecipeError
 from tunewright.hub import model_folder
 from tunewright.recipe.settings import EncodingSettings, ModelSettings
 
@@ -81,6 +82,10 @@ class ChatEncoder(Encoder):
         tokenizer = self.tokenizer
         template = choose_template(settings, vocabulary)
         self._renderer = Renderer(template.source, tokenizer.special_tokens_map)
+        if settings.default_system and "system messages" in self._renderer.omits:
+            raise RecipeError(
+                "default_system: the chat template has no place for a system message.", "Name a template that has."
+            )
         has_switch = "enable_thinking" in template.source
         thinking = thinking_switch(settings)
         self._drops_reasoning = has_switch and thinking is False

@@ -52,6 +52,7 @@ class Renderer:
             raise RecipeError(f"template: it is not valid Jinja: {error}", "Mend it, or name another.") from error
         self._variables = {**self._template.globals, **special_tokens, "documents": None}
         self._dialect: list[Callable[[list[Message]], list[Message]]] = []
+        self.omits = self._find_omissions()
         self._learn_dialect()
 
     def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, **variables: Any) -> str:
@@ -73,21 +74,20 @@ class Renderer:
 
     def check(self, row: Conversation) -> None:
         """Refuses a row of which the template would silently leave something out."""
-        if row.tools and "tools" in self._omits:
+        if row.tools and "tools" in self.omits:
             raise UnusableRow("the chat template has no place for tools; name one that has, such as qwen or default")
-        for message in row.messages if self._omits else ():
+        for message in row.messages if self.omits else ():
             kind = "tool calls" if message.get("tool_calls") else f"{message['role']} messages"
-            if kind in self._omits:
+            if kind in self.omits:
                 raise UnusableRow(f"the chat template has no place for {kind}; name one that has, such as default")
 
     def _learn_dialect(self) -> None:
         """Keeps each way of restating messages that lets the template show more of them."""
-        self._omits = self._find_omissions()
         for rewrite in (_with_call_ids, _with_arguments_as_text, _with_content_parts):
-            if self._omits:
+            if self.omits:
                 self._dialect.append(rewrite)
-                if (omits := self._find_omissions()) < self._omits:
-                    self._omits = omits
+                if (omits := self._find_omissions()) < self.omits:
+                    self.omits = omits
                 else:
                     self._dialect.pop()
 
@@ -95,6 +95,7 @@ class Renderer:
         question, call = PROBE.question, PROBE.call
         trials = {
             "user messages": ("ProbeQuestion", self.attempt([question], prompt=True)),
+            "assistant messages": ("ProbeAnswer", self.attempt([question, PROBE.answer])),
             "system messages": ("ProbeSystem", self.attempt([PROBE.system, question], prompt=True)),
             "tools": ("ProbeTool", self.attempt([question], PROBE.tools, prompt=True)),
             "tool calls": ("ProbeCall", self.attempt([question, call], PROBE.tools)),

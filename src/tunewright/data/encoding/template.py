@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from os.path import commonprefix
 
+from tunewright.data.encoding import reasoning
 from tunewright.data.encoding.catalog import NAMED_TEMPLATES, NamedTemplate, template_source
 from tunewright.data.encoding.renderer import PROBE, Renderer
 from tunewright.data.encoding.vocabulary import Vocabulary
@@ -31,7 +32,9 @@ def choose_template(settings: EncodingSettings, vocabulary: Vocabulary) -> Chose
     if name is None and own is None:
         name = "default"
         notes.append("The model has no chat template, so `default` is used and saved with the result.")
-    source = template_source(name) or own
+    source = template_source(name)
+    is_own = source is None
+    source = own if is_own else source
     if source is None:
         raise RecipeError(
             f"template: {name} stands for the model's own chat template, and this model has none.",
@@ -50,17 +53,19 @@ def choose_template(settings: EncodingSettings, vocabulary: Vocabulary) -> Chose
         variables["preserve_thinking"] = True
         if "preserve_thinking" not in source:
             notes.append("preserve_thinking has no effect: this chat template has no such switch.")
-    source = with_defaults(_with_system(source, system), variables)
-    if name and own and template_source(name) is None:
+    if thinking is False and "enable_thinking" not in source and reasoning.OPEN in source:
+        notes.append("Thinking cannot be turned off: this chat template has no enable_thinking switch.")
+    source = _with_defaults(_with_system(source, system), variables)
+    if name and is_own:
         notes.append(f"template {name}: using the model's own chat template{', thinking off' * (thinking is False)}.")
     elif name and own:
-        own = with_defaults(_with_system(own, settings.default_system or None), {"enable_thinking": thinking})
+        own = _with_defaults(_with_system(own, settings.default_system or None), {"enable_thinking": thinking})
         if difference := _first_difference(source, own, vocabulary.tokenizer.special_tokens_map):
             notes.append(f"template {name} differs from the model's own {difference}. It is saved with the result.")
     return ChosenTemplate(source, tuple(notes))
 
 
-def with_defaults(source: str, variables: dict[str, str | bool | None]) -> str:
+def _with_defaults(source: str, variables: dict[str, str | bool | None]) -> str:
     """Gives a value to each variable that the template reads. Whoever renders it can still pass another."""
     lines = [
         f"{{%- set {name} = {name} if {name} is defined else {_literal(value)} %}}\n"
@@ -131,7 +136,7 @@ def _first_difference(source: str, own: str, special_tokens: dict[str, str]) -> 
     for case, (messages, tools) in trials.items():
         ours, theirs = (renderer.attempt(messages, tools, prompt=True) for renderer in renderers)
         if theirs and ours != theirs and (not tools or "ProbeCall" in theirs):
+            ours, theirs = ours.replace("Probe", ""), theirs.replace("Probe", "")
             start = max(0, len(commonprefix([ours, theirs])) - 15)
-            ours, theirs = (text[start : start + 45].replace("Probe", "") for text in (ours, theirs))
-            return f"{case}: {ours!r} for {theirs!r}"
+            return f"{case}: it writes {ours[start : start + 40]!r} for {theirs[start : start + 40]!r}"
     return ""

@@ -28,43 +28,48 @@ class Turn(NamedTuple):
 class TurnSplitter:
     def __init__(self, renderer: Renderer, vocabulary: Vocabulary, known_stops: set[str], per_turn: bool) -> None:
         """With `per_turn`, thinking is switched on for just those answers that have reasoning."""
-        self.renderer = renderer
+        self._renderer = renderer
         self._per_turn = per_turn
         exchange = [PROBE.question, PROBE.answer]
         try:
-            _, found, closing = renderer.render(exchange).rpartition(PROBE.answer["content"])
+            _, found, closing = renderer.render(exchange).rpartition("ProbeAnswer")
         except UnusableRow as error:
             raise RecipeError(f"template: given a question and an answer, {error}", "Name another.") from error
         if not found:
             raise RecipeError("template: it leaves the assistant's answers out.", "Mend it, or name another.")
 
-        added = vocabulary.added_pattern
-        tokens = added.search(closing)
-        self.writes_end = tokens is not None
-        if tokens:
+        added, tokenizer = vocabulary.added_pattern, vocabulary.tokenizer
+        calling = [PROBE.question, PROBE.call]
+        call_closing = renderer.attempt(calling, PROBE.tools).rpartition("ProbeCall")[2]
+
+        def next_opening(following: list[Message], tools: Tools, word: str, closing: str) -> str:
+            after = renderer.attempt(following, tools).rpartition(word)[2]
+            token = added.match(after, len(closing)) if after.startswith(closing) else None
+            return token[0] if token and token[0] != tokenizer.bos_token else tokenizer.eos_token
+
+        first = added.search(closing)
+        self.writes_end = first is not None
+        if first:
             # Of several tokens in a row, such as an end of response and an end of turn, the known stop decides.
-            row = added.findall(closing[tokens.start() :].split()[0])
+            row = added.findall(closing[first.start() :].split()[0])
             self.end = next((token for token in row if token in known_stops), row[0])
             self._trailer = closing.partition(self.end)[2]
-            call = renderer.attempt([PROBE.question, PROBE.call], PROBE.tools).removesuffix(self._trailer).rstrip()
+            call = call_closing.removesuffix(self._trailer).rstrip()
             self.call_end = next((token for token in added.findall(call)[-1:] if call.endswith(token)), self.end)
         else:
             # As in GLM, a turn is over when the next one opens. Failing a token for that, EOS is taught.
-            def next_opening(messages: list[Message], following: Message, tools: Tools) -> str:
-                before, after = renderer.attempt(messages, tools), renderer.attempt([*messages, following], tools)
-                token = added.match(after, len(before)) if after.startswith(before) else None
-                return token[0] if token and token[0] != vocabulary.tokenizer.bos_token else eos
-
-            eos = vocabulary.tokenizer.eos_token
-            self.end = next_opening(exchange, PROBE.question, None)
-            self.call_end = next_opening([PROBE.question, PROBE.call], PROBE.result, PROBE.tools)
-            self._trailer = closing if self.end == eos else ""
+            self.end = next_opening([*exchange, PROBE.question], None, "ProbeAnswer", closing)
+            self.call_end = next_opening([*calling, PROBE.result], PROBE.tools, "ProbeCall", call_closing)
+            self._trailer = closing if self.end == tokenizer.eos_token else ""
 
     def split(self, history: list[Message], answer: Message, tools: Tools) -> Turn:
         variables = {"enable_thinking": bool(reasoning.split_reasoning(answer)[0])} if self._per_turn else {}
-        prompt = self.renderer.render(history, tools, prompt=True, **variables)
-        whole = self.renderer.render([*history, answer], tools, **variables)
-        text = whole[len(prompt) :] if whole.startswith(prompt) else self._realign(history, answer, tools, variables)
+        prompt = self._renderer.render(history, tools, prompt=True, **variables)
+        whole = self._renderer.render([*history, answer], tools, **variables)
+        if whole.startswith(prompt):
+            text = whole[len(prompt) :]
+        else:
+            prompt, text = _reconcile(prompt, *self._after_history(history, answer, tools, variables), answer)
         end = self.call_end if answer.get("tool_calls") else self.end
         if not self.writes_end:
             return Turn(prompt, text.removesuffix(self._trailer) + end, "")
@@ -73,24 +78,32 @@ class TurnSplitter:
             return Turn(prompt, bare, text[len(bare) :])
         return Turn(prompt, bare + end, "")
 
-    def _realign(self, history: list[Message], answer: Message, tools: Tools, variables: dict[str, Any]) -> str:
-        """The answer's text, where the finished conversation does not start with the prompt.
-
-        Some templates move the system text to the last message. Others open a think block in the prompt alone.
-        Either way the two renderings can be compared from the end of the last message, which is marked for that.
-        """
-        mark = _MARK
-        while mark in repr((history, answer, tools)):
+    def _after_history(
+        self, history: list[Message], answer: Message, tools: Tools, variables: dict[str, Any]
+    ) -> tuple[str, str]:
+        """What follows the last message: in the prompt, and in the finished conversation."""
+        mark, said = _MARK, repr((history, answer, tools))
+        while mark in said:
             mark += mark
         marked = [*history[:-1], {**history[-1], "content": history[-1]["content"] + mark}]
-        _, in_prompt, header = self.renderer.render(marked, tools, prompt=True, **variables).rpartition(mark)
-        _, in_whole, rest = self.renderer.render([*marked, answer], tools, **variables).rpartition(mark)
+        _, in_prompt, header = self._renderer.render(marked, tools, prompt=True, **variables).rpartition(mark)
+        _, in_whole, rest = self._renderer.render([*marked, answer], tools, **variables).rpartition(mark)
         if not (in_prompt and in_whole):
             raise UnusableRow("the chat template leaves out the message before an answer")
-        pairs = zip(_TAG_OR_CHARACTER.findall(header), _TAG_OR_CHARACTER.findall(rest), strict=False)
-        text = rest[sum(len(ours) for ours, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)) :]
-        if header.rstrip().endswith(reasoning.OPEN):
-            thought = reasoning.split_reasoning(answer)[0]
-            if reasoning.CLOSE not in text:  # the template dropped the reasoning that its prompt asks for
-                return f"{thought}\n{reasoning.CLOSE}\n\n{text.lstrip()}"
-        return text
+        return header, rest
+
+
+def _reconcile(prompt: str, header: str, rest: str, answer: Message) -> tuple[str, str]:
+    """The prompt and the answer's text, where the finished conversation does not start with the prompt.
+
+    Some templates move the system text to the last message. Others write a think block in the prompt alone.
+    """
+    pairs = zip(_TAG_OR_CHARACTER.findall(header), _TAG_OR_CHARACTER.findall(rest), strict=False)
+    shared = sum(len(ours) for ours, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    text, thought = rest[shared:], reasoning.split_reasoning(answer)[0].strip()
+    if header.rstrip().endswith(reasoning.OPEN):
+        # The prompt opens a block, so the answer must close it, even if the template drops reasoning.
+        return prompt, text if reasoning.CLOSE in text else f"{thought}\n{reasoning.CLOSE}\n\n{text.lstrip()}"
+    if thought and thought in text:  # the prompt closes the block that this answer fills
+        return prompt.removesuffix(header[shared:]), text
+    return prompt, text

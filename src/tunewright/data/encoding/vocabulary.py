@@ -30,6 +30,8 @@ def load_tokenizer(model: ModelSettings) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=model.trust_remote_code, mistral_format=False
         )
+        if _has_backend(tokenizer) and {"[gMASK]", "sop"} <= tokenizer.get_added_vocab().keys():
+            tokenizer = _respell(tokenizer, {"sop": "<sop>", "eop": "<eop>"})
     except Exception as error:  # a model's own code and the Rust reader raise anything
         if "trust_remote_code" in str(error):
             raise RecipeError(
@@ -40,8 +42,6 @@ def load_tokenizer(model: ModelSettings) -> Any:
         raise _unloadable(model, f"{type(error).__name__}: {reason}") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers builds when the files are absent
         raise _unloadable(model, "it has no vocabulary")
-    if {"[gMASK]", "sop"} <= tokenizer.get_added_vocab().keys() and _has_backend(tokenizer):
-        tokenizer = _respell(tokenizer, {"sop": "<sop>", "eop": "<eop>"})
     if tokenizer.eos_token is None:
         declared = declared_stop_ids(folder)
         if not declared:
