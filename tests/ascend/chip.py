@@ -6,7 +6,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-aten = torch.ops.aten
 NO_BINARY = "call aclnn{0} failed, detail:EZ9999: Inner Error!\nEZ9999: Op {1} does not has any binary."
 REFUSALS = {
     "nll_loss_backward": NO_BINARY.format("NLLLossBackward", "NLLLossGrad"),
@@ -56,8 +55,10 @@ class Chip(TorchDispatchMode):
             raise RuntimeError(REFUSALS.get(name) or NO_BINARY.format(name, name))
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.seen.add(operator)
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        if operator.namespace == "profiler":
+            return operator(*args, **kwargs)
+        self.seen.add(operator)
         self.launch(name)
         if self.profile.saturates and name == "_amp_foreach_non_finite_check_and_unscale_":
             return self._check_flag_and_unscale(*args)
