@@ -88,7 +88,8 @@ from tunewright.recipe.settings import ModelSettings
 for name, need, keys in json.loads(sys.argv[1]):
     settings = ModelSettings(model_name_or_path=name, **keys)
     try:
-        print(adapter_folder(name, settings) if need == "adapter" else model_folder(settings, weights=need == "weights"))
+        weights = need == "weights"
+        print(adapter_folder(name, settings) if need == "adapter" else model_folder(settings, weights=weights))
     except RecipeError as error:
         print(str(error).replace("\\n", " "))
 assert "torch" not in sys.modules

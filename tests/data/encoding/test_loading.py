@@ -8,12 +8,12 @@ import sys
 
 import pytest
 from tokenizers import AddedToken
+from transformers import AutoTokenizer
 
 from tests.data.encoding import vocabularies
 from tests.data.encoding.chats import TOOL_CHAT, chat, encode, encoder_for, learned, marked
 from tunewright.data.conversation import UnusableRow
-from tunewright.data.encoding import encoder_fingerprint
-from tunewright.data.encoding.encoder import load_encoder
+from tunewright.data.encoding import encoder_fingerprint, load_encoder, vocabulary
 from tunewright.errors import RecipeError
 from tunewright.recipe.settings import EncodingSettings, ModelSettings
 
@@ -107,6 +107,15 @@ def test_a_tokenizer_written_in_python(tmp_path):
         [sequence] = encode(encoder, row).sample
         assert len(sequence) <= 60
         assert encoder.tokenizer.decode(sequence.ids[sequence.labelled]) == answers
+
+
+def test_a_hub_name_chooses_the_tokenizer_as_it_does_in_transformers(tmp_path, monkeypatch):
+    name = "deepseek-ai/deepseek-coder-1.3b-base"
+    folder = vocabularies.small(tmp_path / name, tokenizer_class="GPT2Tokenizer")
+    (folder / "config.json").write_text('{"model_type": "gpt2"}')
+    monkeypatch.chdir(tmp_path)  # so that the name finds this folder, and no hub is asked
+    monkeypatch.setattr(vocabulary, "model_folder", lambda *_, **__: folder)
+    assert type(encoder_for(name).tokenizer) is type(AutoTokenizer.from_pretrained(name))
 
 
 def test_remote_code_runs_only_when_trusted(tmp_path):

@@ -92,6 +92,13 @@ def test_default_system_text(bare, name, opening):
     )
 
 
+@pytest.mark.parametrize("name", NAMED_TEMPLATES)
+def test_the_system_text_survives_an_opening_greeting(bare, name):
+    row = Conversation([say("system", "Be brief."), say("assistant", "Hello."), *chat("U", "A").messages])
+    [text] = marked(encoder_for(bare, template=name), row)
+    assert text.count("Be brief.") == text.count("«") == 1
+
+
 WRAPPED = json.dumps(TOOLS[0], ensure_ascii=False)
 TOOL_TEXTS = {
     "qwen3_nothink": (
@@ -104,7 +111,8 @@ TOOL_TEXTS = {
         "<|im_start|>user\n<tool_response>\ndry\n</tool_response><|im_end|>\n<|im_start|>assistant\n«No.<|im_end|>»\n"
     ),
     "glm4": (
-        "[gMASK]<sop><|system|>\n你是一个名为 ChatGLM 的人工智能助手。你是基于智谱 AI 公司训练的语言模型 GLM-4 模型开发的，"
+        "[gMASK]<sop><|system|>\n你是一个名为 ChatGLM 的人工智能助手。"
+        "你是基于智谱 AI 公司训练的语言模型 GLM-4 模型开发的，"
         "你的任务是针对用户的问题和要求提供适当的答复和支持。\n\n# 可用工具\n\n## weather\n\n"
         f"{json.dumps(WEATHER, ensure_ascii=False, indent=4)}\n在调用上述函数时，请使用 Json 格式表示调用的参数。"
         '<|user|>\nRain?<|assistant|>«weather\n{"city": "北京"}<|observation|>»\ndry<|assistant|>«\nNo.<|user|>»'

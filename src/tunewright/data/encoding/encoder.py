@@ -130,7 +130,7 @@ class ChatEncoder(Encoder):
         if self._settings.mask_history:
             answers = answers[-1:]
         limit = self._settings.cutoff_len
-        turns = []
+        turns: list[Turn] = []
         surely_short = 4 * limit  # characters; counting tokens now and then keeps a huge row from costing its square
         for index in answers:
             turn = self._splitter.split(messages[:index], messages[index], tools)

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from tunewright.data.encoding import reasoning
 from tunewright.data.encoding.catalog import NAMED_TEMPLATES, NamedTemplate, template_source
@@ -137,6 +136,6 @@ def _first_difference(source: str, own: str, special_tokens: dict[str, str]) -> 
         ours, theirs = (renderer.attempt(messages, tools, prompt=True) for renderer in renderers)
         if theirs and ours != theirs and (not tools or "ProbeCall" in theirs):
             ours, theirs = ours.replace("Probe", ""), theirs.replace("Probe", "")
-            start = max(0, len(commonprefix([ours, theirs])) - 15)
+            start = max(0, next((i for i in range(len(ours)) if ours[i] != theirs[i : i + 1]), len(ours)) - 15)
             return f"{case}: it writes {ours[start : start + 40]!r} for {theirs[start : start + 40]!r}"
     return ""

@@ -2,7 +2,7 @@
 
 A turn's prompt is the rendering of the messages before it, with the generation prompt: what the model will be served.
 Its answer is what the template adds when given the answer too, up to the token that ends it. Both come from the
-lengths of renderings. Nothing is searched for in the users' text, so no text can pass for a part of the frame.
+lengths of renderings. No header or end token is searched for, so no text can pass for a part of the frame.
 """
 
 import re

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,16 @@ Span = tuple[int, int]  # start and end, of characters or of tokens
 def load_tokenizer(model: ModelSettings) -> Any:
     """The transformers tokenizer, with an EOS and a pad token."""
     folder = model_folder(model, weights=False)
-    from transformers import AutoTokenizer
+    from transformers import AutoConfig, AutoTokenizer
 
     try:
+        config = None
+        with suppress(ValueError, OSError):  # a tokenizer can load where its model's config does not
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+            config.name_or_path = model.model_name_or_path  # some models' tokenizers are chosen by their hub name
         # Mistral's own format has no Jinja template to render.
         tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=model.trust_remote_code, mistral_format=False
+            folder, config=config, trust_remote_code=model.trust_remote_code, mistral_format=False
         )
         if _has_backend(tokenizer) and {"[gMASK]", "sop"} <= tokenizer.get_added_vocab().keys():
             tokenizer = _respell(tokenizer, {"sop": "<sop>", "eop": "<eop>"})

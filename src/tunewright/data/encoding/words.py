@@ -9,15 +9,16 @@ import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from itertools import accumulate, product
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer, models, normalizers
+from tokenizers import Encoding, Tokenizer, models, normalizers
 
 # One space, between anything visible and a letter. Other white space is tokenized by what surrounds it.
 _BETWEEN_WORDS = re.compile(r" (?<=[^\s▁] )(?=[^\W\d_])")
-_LONGEST_REMEMBERED = 32  # characters
+_LONGEST_REMEMBERED = 64  # characters: enough for two words with the frame between them
 _MOST_REMEMBERED = 1 << 17  # words; about 20 MB
 _ID_BYTES = 4
 
@@ -41,13 +42,14 @@ class WordTokenizer:
     def __init__(self, backend: Tokenizer) -> None:
         self._backend = backend
         self._memory = _Memory(backend)
+        self._recent = lru_cache(maxsize=2048)(partial(backend.encode, add_special_tokens=False))
 
     def encode(self, text: str, characters: Sequence[int]) -> tuple[NDArray[np.int32], list[int | None]]:
         """The text's tokens, and the token that holds each of the given characters, which must be in order."""
         words = _BETWEEN_WORDS.split(text)
         # Word i, with the space before it, ends at character letters[i] + i.
         letters = list(accumulate(map(len, words))) if characters else []
-        encoding = self._backend.encode(words[0], add_special_tokens=False)
+        encoding = self._with_offsets(words[0])
         ids = bytearray(array("i", encoding.ids))
         word = first_character = first_token = 0  # of the word that `encoding` holds
         tokens: list[int | None] = []
@@ -57,12 +59,15 @@ class WordTokenizer:
                 ids += b"".join(map(self._memory.__getitem__, words[word + 1 : following]))
                 word, first_token = following, len(ids) // _ID_BYTES
                 first_character = letters[word - 1] + word - 1
-                encoding = self._backend.encode(" " + words[word], add_special_tokens=False)
+                encoding = self._with_offsets(" " + words[word])
                 ids += array("i", encoding.ids)
             token = encoding.char_to_token(character - first_character)
             tokens.append(None if token is None else first_token + token)
         ids += b"".join(map(self._memory.__getitem__, words[word + 1 :]))
         return np.frombuffer(ids, np.int32), tokens
+
+    def _with_offsets(self, word: str) -> Encoding:
+        return (self._recent if len(word) <= _LONGEST_REMEMBERED else self._recent.__wrapped__)(word)
 
     def suits(self) -> bool:
         """Whether no stage of the tokenizer looks across the space between two words."""
