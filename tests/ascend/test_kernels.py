@@ -19,22 +19,24 @@ WIDTHS = Widths(hidden=32, intermediate=48, heads=4, kv_heads=2, head=8, vocabul
 FAST = ["attention", "rms_norm", "rope", "swiglu"]
 
 
-def admit(torch_npu, dtype):
+def admitted(torch_npu, dtype):
+    """The names of the operators that end up other than their twins."""
     device = AscendDevice()
     with torch_npu.chip, device.probing():
-        return TwinCheck(WIDTHS, dtype, device.torch_device).admit(Kernels(), device.fast_kernels(dtype))
+        chosen = TwinCheck(WIDTHS, dtype, device.torch_device).admit(Kernels(), device.fast_kernels(dtype))
+    return [name for name in FAST if getattr(chosen, name) is not getattr(Kernels(), name)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_each_fused_operator_matches_its_twin(install, dtype):
     torch_npu = install("A2")
-    assert admit(torch_npu, dtype)[1] == FAST
+    assert admitted(torch_npu, dtype) == FAST
     assert set(torch_npu.calls) == set(torch_npu.operators)
 
 
 @pytest.mark.parametrize(("profile", "fast"), [("910A", []), ("310P", ["rms_norm"])])
 def test_an_older_chip_is_asked_only_for_what_it_has(install, caplog, profile, fast):
-    assert admit(install(profile), torch.float16)[1] == fast
+    assert admitted(install(profile), torch.float16) == fast
     assert "unusable" not in caplog.text
 
 
@@ -60,15 +62,14 @@ def test_a_subtly_wrong_vendor_kernel_falls_to_its_twin(install, caplog, name, o
 
     torch_npu = install("A2")
     torch_npu.operators[operator] = faulty
-    chosen, fast = admit(torch_npu, torch.bfloat16)  # the loosest tolerance
+    fast = admitted(torch_npu, torch.bfloat16)  # the loosest tolerance
     assert fast == [other for other in FAST if other != name]
-    assert getattr(chosen, name) is getattr(Kernels(), name)
     assert "off by" in caplog.text
 
 
 def test_a_missing_kernel_falls_to_its_twin_and_the_queue_survives(install):
     torch_npu = install("A2", lacks=NEWER | {"npu_fusion_attention"})
-    assert admit(torch_npu, torch.bfloat16)[1] == FAST[1:]
+    assert admitted(torch_npu, torch.bfloat16) == FAST[1:]
     assert not torch_npu.chip.queue_ended
 
 
