@@ -73,10 +73,40 @@ def data(
 
     with Session() as session:
         recipe = read_arguments(words)
+        recipe.check_data_keys()
         from tunewright.cli.data_view import show_data
         from tunewright.workflows.data import inspect_data
 
         show_data(session.output, inspect_data(recipe, dump))
+
+
+@app.command()
+def doctor(
+    log: Annotated[str | None, typer.Argument(help="A log from any trainer, or - for standard input.")] = None,
+    as_json: AsJson = False,
+    lang: Annotated[str | None, typer.Option(help="en or zh. By default, the locale's.")] = None,
+) -> None:
+    """Check this machine, or explain a log."""
+    from tunewright.cli.doctor_view import show_diagnosis, show_json, show_machine
+    from tunewright.cli.session import Session
+    from tunewright.doctor import language
+    from tunewright.workflows.doctor import check_this_machine, explain_log
+
+    with Session() as session:
+        spoken = language(lang)
+        if diagnosis := explain_log(log, spoken):
+            show_json(session.output, diagnosis) if as_json else show_diagnosis(session.output, diagnosis, spoken)
+        else:
+            report = check_this_machine(spoken)
+            show_json(session.output, report) if as_json else show_machine(session.output, report, spoken)
+
+
+@app.command()
+def env() -> None:
+    """Print the versions that a bug report needs."""
+    from tunewright.workflows.doctor import installed_versions
+
+    print("\n".join(f"{name}: {value}" for name, value in installed_versions().items()))
 
 
 @app.command()

@@ -36,14 +36,14 @@ class RunView(Observer):
         show_plan(self._console, summary)
 
     def advanced(self, progress: Progress) -> None:
+        if self._latest and time.monotonic() - self._last_line > SILENCE_SECONDS:
+            self._line(self._latest.loss)
         if self._latest is None:
             self._on_first_step()
             self._task = self._bar.add_task("", total=progress.steps)
             self._bar.start()
         self._latest = progress
         self._bar.update(self._task, completed=progress.step, description=self._figures(progress.loss))
-        if time.monotonic() - self._last_line > SILENCE_SECONDS:
-            self._line(progress.loss)
 
     def logged(self, entry: dict[str, Any]) -> None:
         if "loss" in entry:

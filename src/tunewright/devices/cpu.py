@@ -13,6 +13,7 @@ from tunewright.hardware import Card, host_memory, usable_cores
 from tunewright.ops.attention import plain_attention
 from tunewright.ops.head import plain_softmax
 from tunewright.ops.kernels import Kernels
+from tunewright.planning.memory import HOST_KEPT_KEYS
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -50,7 +51,10 @@ class CpuDevice(Device):
 
     def plain_kernels(self) -> Kernels:
         # Small enough for the intermediates to stay in cache.
-        return Kernels(attention=partial(plain_attention, block=128), softmax=partial(plain_softmax, tile=2**20))
+        return Kernels(
+            attention=partial(plain_attention, block=128, keep=HOST_KEPT_KEYS),
+            softmax=partial(plain_softmax, tile=2**20),
+        )
 
     def can_compile(self) -> bool:
         return shutil.which(os.environ.get("CXX", "g++")) is not None

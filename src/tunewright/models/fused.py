@@ -4,16 +4,15 @@ It reads the stock model's parameters and changes none of its modules, so saving
 """
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tunewright.models.anatomy import sliding_window
+from tunewright.models.rerouting import recomputed, rerouted
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import Forest, Segments
 from tunewright.ops.kernels import Kernels
@@ -43,21 +42,26 @@ class Projection:
         self.joined = len(scalings) <= 1 and all(map(is_joinable, layers))
         if not self.joined:
             return
-        bases = [layer.base_layer if isinstance(layer, lora.Linear) else layer for layer in layers]
-        self.weights = _join_frozen([base.weight for base in bases])
-        self.biases = [] if bases[0].bias is None else _join_frozen([base.bias for base in bases])
+        self.bases = [layer.base_layer if isinstance(layer, lora.Linear) else layer for layer in layers]
+        self.stacked_weight = _stack_frozen([base.weight for base in self.bases])
+        self.stacked_bias = _stack_frozen([base.bias for base in self.bases])
         self.scaling = next(iter(scalings), 1.0)
+        starts = accumulate((base.out_features for base in self.bases), initial=0)
         self.adapters = [
-            Adapter(layer.lora_A["default"].weight, layer.lora_B["default"].weight, start)
-            for layer, start in zip(layers, accumulate((base.out_features for base in bases), initial=0), strict=False)
+            (layer.lora_A["default"], layer.lora_B["default"], start)
+            for layer, start in zip(layers, starts, strict=False)
             if isinstance(layer, lora.Linear)
         ]
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.to(self.dtype)
         if self.joined:
-            bias = _side_by_side(self.biases) if self.biases else None
-            return joined_linear(x, self.weights, bias, self.adapters, self.scaling)
+            # Parameters are looked up at each call, as a sharding engine swaps them.
+            weights = self.stacked_weight or [base.weight for base in self.bases]
+            biases = self.stacked_bias or [base.bias for base in self.bases]
+            adapters = [Adapter(down.weight, up.weight, start) for down, up, start in self.adapters]
+            bias = None if biases[0] is None else _side_by_side(biases)
+            return joined_linear(x, weights, bias, adapters, self.scaling)
         with torch.autocast(x.device.type, self.dtype, enabled=self.dtype != torch.float32):
             return _side_by_side([layer(x) for layer in self.layers]).to(self.dtype)
 
@@ -66,10 +70,10 @@ def _side_by_side(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
-def _join_frozen(parameters: list[Tensor]) -> list[Tensor]:
-    """Frozen weights are stacked once, and become views of the stack so that memory holds them once."""
-    if len(parameters) == 1 or any(parameter.requires_grad for parameter in parameters):
-        return parameters
+def _stack_frozen(parameters: list[Tensor]) -> list[Tensor] | None:
+    """Whole, frozen weights are stacked once, and become views of the stack so that memory holds them once."""
+    if len(parameters) == 1 or any(type(p) is not nn.Parameter or p.requires_grad for p in parameters):
+        return None
     joined = torch.cat(parameters)
     for parameter, part in zip(parameters, joined.split([len(p) for p in parameters]), strict=True):
         parameter.data = part
@@ -125,9 +129,13 @@ class FusedDecoder:
         cos, sin = (part[0].unsqueeze(1).to(self.dtype) for part in self.decoder.rotary_emb(x, forest.positions[None]))
         # Nothing attends to the last layer's output, so its second half runs only where there is a label.
         keep = forest.label_rows if len(forest.label_rows) <= len(x) else None
-        for index, layer in enumerate(self.layers):
-            run = partial(checkpoint, layer, use_reentrant=False) if index < recomputed_layers else layer
-            x = run(x, cos, sin, forest.segments, keep if layer is self.layers[-1] else None)
+        forwards = {
+            fused.layer: recomputed(fused) if index < recomputed_layers else fused
+            for index, fused in enumerate(self.layers)
+        }
+        with rerouted(forwards):
+            for layer in forwards:
+                x = layer(x, cos, sin, forest.segments, keep if layer is self.layers[-1].layer else None)
         if keep is None:
             x = x.index_select(0, forest.label_rows)
         return _normalise(self.decoder.norm, x, self.kernels)

@@ -1,18 +1,16 @@
 """Runs a model's own layers: on a flat row through transformers' attention registry, or on padded batches."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 
 from tunewright.data.sample import TokenSequence
 from tunewright.models.anatomy import decoder_layers, sliding_window
+from tunewright.models.rerouting import recomputed, rerouted
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import Forest, Segments, Upload
 from tunewright.ops.kernels import Kernels
@@ -89,20 +87,9 @@ class LibraryDecoder:
     def _forward(self, inputs: dict[str, Any], recomputed_layers: int) -> Any:
         _forget_longest_sequence(self.model)
         autocast = torch.autocast(inputs["input_ids"].device.type, self.dtype, enabled=self.dtype != torch.float32)
-        with autocast, _recomputing(self.layers[:recomputed_layers]):
+        # transformers' own switch recomputes all the layers or none, and not those of remote code.
+        with autocast, rerouted({layer: recomputed(layer.forward) for layer in self.layers[:recomputed_layers]}):
             return self.model(**inputs, use_cache=False, return_dict=True)
-
-
-@contextmanager
-def _recomputing(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """transformers' own switch covers all the layers or none, and not those of remote code."""
-    for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward
 
 
 def _forget_longest_sequence(model: PreTrainedModel) -> None:

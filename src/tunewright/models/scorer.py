@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from tunewright.devices import Device
 from tunewright.models.anatomy import text_config, unwrap
 from tunewright.models.fused import FusedDecoder, can_fuse
 from tunewright.models.library import FOREST_ATTENTION, LibraryDecoder
+from tunewright.models.rerouting import rerouted
 from tunewright.ops.forest import build_forest
 from tunewright.ops.head import Head, LogitRule, label_log_probs
 from tunewright.ops.kernels import Kernels
@@ -52,8 +54,9 @@ def _logit_rule(config: PreTrainedConfig) -> LogitRule:
     return LogitRule(scale, setting("final_logit_softcapping", 0) or setting("logits_soft_cap", 0) or None)
 
 
-class Scorer:
+class Scorer(nn.Module):
     def __init__(self, model: nn.Module, route: Route, device: Device, dtype: torch.dtype, kernels: Kernels) -> None:
+        super().__init__()
         self.model, self.route, self.device, self.dtype, self.kernels = model, route, device, dtype, kernels
         inner = unwrap(model)
         self._fused = FusedDecoder(inner, dtype, kernels) if route is Route.FUSED else None
@@ -63,7 +66,7 @@ class Scorer:
         elif route is Route.STOCK:
             inner.set_attn_implementation("eager")  # the only one that has every family's soft-cap and sinks
 
-    def __call__(self, sequences: Sequence[TokenSequence], recomputed_layers: int = 0) -> Tensor:
+    def forward(self, sequences: Sequence[TokenSequence], recomputed_layers: int = 0) -> Tensor:
         """[label] in fp32, sequence after sequence."""
         upload = self.device.upload
         if self.route.is_flat:
@@ -80,7 +83,12 @@ class Scorer:
         return self._through_head(states, targets)
 
     def _through_head(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        layer, rule = unwrap(self.model).get_output_embeddings(), _logit_rule(text_config(self.model))
+        layer = unwrap(self.model).get_output_embeddings()
+        with rerouted({layer: partial(self._log_probs, layer)}):
+            return layer(hidden, targets)  # type: ignore[no-any-return]
+
+    def _log_probs(self, layer: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
+        rule = _logit_rule(text_config(self.model))
         if isinstance(layer, TrainableTokensWrapper):
             tokens, base = layer.token_adapter, layer.original_module
             row_ids = self.device.upload(np.array(tokens.token_indices["default"], np.int64))

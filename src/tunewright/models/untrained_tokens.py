@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 logger = logging.getLogger(__name__)
 
-PARALLEL = 0.98  # cosine between two rows of the head
+PARALLEL = 0.998  # cosine of two head rows. SmolLM2-135M's end of turn: 0.9999 in the base model, 0.991 once tuned
 DECAYED = 0.1  # of the median row's length
 
 

@@ -26,12 +26,15 @@ class AttentionRule:
 
 
 def plain_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule, block: int = 512
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule, block: int = 512, keep: int = 0
 ) -> Tensor:
-    """query [row, heads, d]; key and value [key, kv_heads, d] -> [row, heads, d]."""
+    """query [row, heads, d]; key and value [key, kv_heads, d] -> [row, heads, d].
+
+    A block that sees at most `keep` keys keeps its probabilities for the backward pass.
+    """
     block = max(16, min(block, MAX_SCORES // (query.shape[1] * segments.longest_key)))
     with torch.autocast(query.device.type, enabled=False):
-        output: Tensor = _BlockAttention.apply(query, key, value, segments, rule, block)
+        output: Tensor = _BlockAttention.apply(query, key, value, segments, rule, block, 0 if rule.softcap else keep)
     return output
 
 
@@ -52,9 +55,9 @@ def _by_kv_head(states: Tensor, kv_heads: int) -> Tensor:
 
 
 def _probabilities(query: Tensor, key: Tensor, future: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor | None]:
-    """Scaled query [kv_heads, n, group, d] -> [kv_heads, n * group, keys], and the tanh of a soft-cap."""
+    """query [kv_heads, n, group, d] -> [kv_heads, n * group, keys], and the tanh of a soft-cap."""
     count, keys = query.shape[1], key.shape[1]
-    scores, tanh = query.flatten(1, 2) @ key.mT, None
+    scores, tanh = torch.bmm(query.float().flatten(1, 2) * rule.scale, key.float().mT), None
     if rule.softcap:
         tanh = scores.div_(rule.softcap).tanh_()
         scores = tanh * rule.softcap
@@ -63,52 +66,62 @@ def _probabilities(query: Tensor, key: Tensor, future: Tensor, rule: AttentionRu
     if rule.window is not None and (expired := keys - rule.window) > 0:
         # Query i of n has lost the first `expired - (n - 1 - i)` keys: the mirror image of the future.
         grid[..., :expired].add_(future[count - 1 - expired : count - 1, :, :count].permute(2, 1, 0))
-    return scores.softmax(-1), tanh
+    return scores.softmax(-1).to(query.dtype), tanh
 
 
 class _BlockAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule, block: int
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        segments: Segments,
+        rule: AttentionRule,
+        block: int,
+        keep: int,
     ) -> Tensor:
         query = _by_kv_head(query, key.shape[1])
         key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
-        ctx.future = query.new_full((block, block), -1e30, dtype=torch.float32).triu_(1).unsqueeze(1)
-        ctx.blocks, ctx.rule = list(_blocks(segments, rule.window, block)), rule
-        ctx.save_for_backward(query, key, value)
-
-        scaled_query, exact_key = query.float() * rule.scale, key.float()
-        outputs = []
+        ctx.blocks, ctx.block, ctx.rule = list(_blocks(segments, rule.window, block)), block, rule
+        future, outputs, kept = _future(block, query), [], []
         for queries, keys in ctx.blocks:
-            probabilities, _ = _probabilities(scaled_query[:, queries], exact_key[:, keys], ctx.future, rule)
-            outputs.append(probabilities.to(value.dtype) @ value[:, keys])
+            probabilities, _ = _probabilities(query[:, queries], key[:, keys], future, rule)
+            outputs.append(torch.bmm(probabilities, value[:, keys]))
+            kept.append(probabilities if keys.stop - keys.start <= keep else None)
+        ctx.save_for_backward(query, key, value, *kept)
         return _by_row(outputs, query.shape[1])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
+        query, key, value, *kept = ctx.saved_tensors
         rule: AttentionRule = ctx.rule
-        grad = _by_kv_head(grad, len(key))
-        scaled_query, exact_key = query.float() * rule.scale, key.float()
-        query_grads = []
-        key_grad, value_grad = torch.zeros_like(exact_key), torch.zeros_like(value, dtype=torch.float32)
-        for queries, keys in ctx.blocks:
-            probabilities, tanh = _probabilities(scaled_query[:, queries], exact_key[:, keys], ctx.future, rule)
+        grad, future, query_grads = _by_kv_head(grad, len(key)), _future(ctx.block, query), []
+        key_grad, value_grad = (torch.zeros_like(states, dtype=torch.float32) for states in (key, value))
+        for (queries, keys), probabilities in zip(ctx.blocks, kept, strict=True):
+            tanh = None
+            if probabilities is None:
+                probabilities, tanh = _probabilities(query[:, queries], key[:, keys], future, rule)
             output_grad = grad[:, queries].flatten(1, 2)
-            value_grad[:, keys].add_(probabilities.to(grad.dtype).mT @ output_grad)
-            score_grad = (output_grad @ value[:, keys].mT).float().mul_(probabilities)
-            score_grad.addcmul_(probabilities, score_grad.sum(-1, keepdim=True), value=-1)
+            value_grad[:, keys].add_(torch.bmm(probabilities.mT, output_grad))
+            score_grad = torch._softmax_backward_data(
+                torch.bmm(output_grad, value[:, keys].mT), probabilities, -1, probabilities.dtype
+            )
             if tanh is not None:
-                score_grad.addcmul_(score_grad, tanh.square_(), value=-1)
-            score_grad = score_grad.to(grad.dtype)
-            query_grads.append(score_grad @ key[:, keys])
-            key_grad[:, keys].add_(score_grad.mT @ query[:, queries].flatten(1, 2))
+                score_grad.mul_(1 - tanh.square_())
+            query_grads.append(torch.bmm(score_grad, key[:, keys]))
+            key_grad[:, keys].add_(torch.bmm(score_grad.mT, query[:, queries].flatten(1, 2)))
         return (
             _by_row(query_grads, query.shape[1]).mul_(rule.scale),
             key_grad.mul_(rule.scale).transpose(0, 1).to(key.dtype),
             value_grad.transpose(0, 1).to(value.dtype),
-            *[None] * 3,
+            *[None] * 4,
         )
+
+
+def _future(block: int, like: Tensor) -> Tensor:
+    """[query, 1, key]: what to add to the scores of a block's own keys."""
+    return like.new_full((block, block), -1e30, dtype=torch.float32).triu_(1).unsqueeze(1)
 
 
 def _by_row(blocks: list[Tensor], rows: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -37,6 +38,7 @@ class TwinCheck:
     widths: Widths
     dtype: torch.dtype
     device: torch.device
+    probing: Callable[[], AbstractContextManager[None]] = nullcontext  # for work that may fail
 
     def admit(self, plain: Kernels, candidates: Mapping[str, Any]) -> Kernels:
         admitted = {}
@@ -50,8 +52,9 @@ class TwinCheck:
     def fault(self, name: str, fast: Callable[..., Tensor], twin_on: "TwinCheck | None" = None) -> str | None:
         """How `fast` fails. `twin_on` runs the twin on another device."""
         try:
-            expected = (twin_on or self).results(name, getattr(Kernels(), name))
-            actual = self.results(name, fast)
+            with self.probing():
+                expected = (twin_on or self).results(name, getattr(Kernels(), name))
+                actual = self.results(name, fast)
             error = max(relative_error(*pair) for pair in zip(actual, expected, strict=True))
         except Exception as failure:
             logger.debug("The fast %s raised", name, exc_info=True)

@@ -14,6 +14,7 @@ MIB = 2**20
 FP32 = 4
 # A shared token costs a sequence only a copy of its keys and values, which is at most this share of a token.
 SHARED_TOKEN_COST = 1 / 8
+HOST_KEPT_KEYS = 512  # a CPU keeps the attention probabilities of queries that see no more keys than this
 CARD_WORKSPACE = 512 * MIB  # the matmul library's, and the scratch of the plain twins
 HOST_WORKSPACE = 96 * MIB
 SLACK = 0.08  # of activations, lost between blocks by the allocator

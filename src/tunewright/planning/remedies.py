@@ -1,14 +1,32 @@
 """The smallest changes that would make a job fit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from tunewright.hardware import CARDS
+from tunewright.hardware import CARDS, find_card
 from tunewright.planning.plan import Machine, Plan, Workload, make_plan
 from tunewright.planning.shape import ModelShape, Route
 from tunewright.recipe.settings import ComputeSettings
 
 SHORTEST_CUTOFF = 128
+
+
+@dataclass(frozen=True)
+class Change:
+    settings: dict[str, Any] = field(default_factory=dict)
+    card: str | None = None
+    devices: int = 1
+
+    def __str__(self) -> str:
+        words = [f"{key}={str(value).lower()}" for key, value in self.settings.items()]
+        return " ".join(words + [f"on a card such as {self.card}"] * bool(self.card))
+
+
+@dataclass(frozen=True)
+class Remedy:
+    change: Change
+    plan: Plan
 
 
 @dataclass(frozen=True)
@@ -22,56 +40,46 @@ class Job:
     def plan(self) -> Plan:
         return make_plan(self.shape, self.route, self.work, self.machine, self.settings)
 
-    def with_settings(self, **changes: object) -> "Job":
-        return replace(self, settings=self.settings.model_copy(update=changes))
-
-
-@dataclass(frozen=True)
-class Remedy:
-    change: str
-    plan: Plan
+    def changed(self, change: Change, with_lora: ModelShape | None) -> "Job":
+        machine, settings = self.machine, change.settings
+        if change.card:
+            card = find_card(change.card)
+            machine = replace(machine, card=card, device_bytes=card.memory_bytes, host_bytes=None)
+        return Job(
+            with_lora if with_lora and "finetuning_type" in settings else self.shape,
+            self.route,
+            replace(self.work, longest=settings.get("cutoff_len", self.work.longest)),
+            replace(machine, devices=change.devices),
+            self.settings.model_copy(update={k: v for k, v in settings.items() if k in ComputeSettings.model_fields}),
+        )
 
 
 def remedies(job: Job, with_lora: ModelShape | None) -> list[Remedy]:
-    """One of each kind, each enough by itself. Those that leave what is learned alone come first."""
+    """The first of each kind that is enough by itself. `with_lora` is the model under LoRA, if it is not already."""
     found = []
-    for kind in _recomputing(job), _precision(job), _cutoffs(job), _lora(job, with_lora), _larger_cards(job):
-        plans = (Remedy(change, changed.plan()) for change, changed in kind)
+    for kind in _kinds(job, has_lora=with_lora is None):
+        plans = (Remedy(change, job.changed(change, with_lora).plan()) for change in kind)
         if remedy := next((remedy for remedy in plans if remedy.plan.fits), None):
             found.append(remedy)
     return found
 
 
-Changes = Iterator[tuple[str, Job]]
+def _kinds(job: Job, has_lora: bool) -> Iterator[list[Change]]:
+    """Those that leave what is learned alone come first."""
 
+    def here(*choices: dict[str, Any]) -> list[Change]:
+        return [Change(settings, devices=job.machine.devices) for settings in choices]
 
-def _recomputing(job: Job) -> Changes:
     if job.settings.recompute is False:
-        allowed = job.with_settings(gradient_checkpointing=True, disable_gradient_checkpointing=None)
-        yield "gradient_checkpointing=true disable_gradient_checkpointing=false", allowed
-
-
-def _precision(job: Job) -> Changes:
+        yield here({"gradient_checkpointing": True, "disable_gradient_checkpointing": False})
     if job.settings.precision == "fp32":
-        yield "precision=auto", job.with_settings(precision="auto")
-
-
-def _cutoffs(job: Job) -> Changes:
-    cutoff = 1 << (job.work.longest - 1).bit_length() - 1
-    while cutoff >= SHORTEST_CUTOFF:
-        yield f"cutoff_len={cutoff}", replace(job, work=replace(job.work, longest=cutoff))
-        cutoff //= 2
-
-
-def _lora(job: Job, shape: ModelShape | None) -> Changes:
-    if shape:
-        for change, changed in [("", job := replace(job, shape=shape)), *_cutoffs(job)]:
-            yield f"finetuning_type=lora {change}".rstrip(), changed
-
-
-def _larger_cards(job: Job) -> Changes:
+        yield here({"precision": "auto"})
     vendor = "nvidia" if job.machine.card.is_host else job.machine.card.vendor
-    for card in sorted(CARDS, key=lambda card: card.memory_bytes):
-        if card.vendor == vendor and card.trains:
-            machine = replace(job.machine, card=card, device_bytes=card.memory_bytes, host_bytes=None)
-            yield f"a card such as {card.name}", replace(job, machine=machine)
+    cards = sorted((card for card in CARDS if card.vendor == vendor and card.trains), key=lambda c: c.memory_bytes)
+    yield [Change(card=card.name, devices=job.machine.devices) for card in cards]
+
+    powers = (2**power for power in reversed(range((job.work.longest - 1).bit_length())))
+    cutoffs = [{"cutoff_len": cutoff} for cutoff in powers if cutoff >= SHORTEST_CUTOFF]
+    yield here(*cutoffs)
+    if not has_lora:
+        yield here(*({"finetuning_type": "lora", **cutoff} for cutoff in [{}, *cutoffs]))

@@ -47,7 +47,7 @@ class PlanSummary:
             "trainable_parameters": memory.shape.trainable,
             "samples_per_step": self.samples_per_step,
             "steps": self.steps,
-            "suggestions": [{"change": one.change, "peak_bytes": one.plan.peak.total} for one in self.remedies],
+            "suggestions": [{"change": str(one.change), "peak_bytes": one.plan.peak.total} for one in self.remedies],
         }
 
     def require_fit(self) -> None:

@@ -129,7 +129,7 @@ class ScheduleSettings(Section):
     max_steps: int = setting(-1, "Steps to take. When positive, it wins over `num_train_epochs`.")
     seed: int = setting(42, "Seeds the order of data, new weights and dropout.", ge=0, lt=2**32)
     disable_shuffling: bool = setting(False, "Take samples in the order of the data.")
-    dataloader_drop_last: bool = setting(False, "Leave out each epoch's last step when it is short of samples.")
+    dataloader_drop_last: bool = setting(False, "Leave out each epoch's last batch when it is short of samples.")
 
     @property
     def samples_per_rank(self) -> int:
@@ -273,6 +273,12 @@ class Recipe(Section):
             problems, remedy = self._training_faults(), ""
         if problems:
             raise RecipeError("\n  ".join(["This recipe cannot be trained:", *problems]), remedy)
+
+    def check_data_keys(self) -> None:
+        """Showing the data needs less than training does: only that the keys which shape it can be honoured."""
+        for refusal in self.refusals:
+            if refusal.key in DataSettings.model_fields | EncodingSettings.model_fields:
+                raise RecipeError(refusal.message)
 
     def _training_faults(self) -> list[str]:
         model, data, output, schedule = self.model.model_name_or_path, self.data, self.output, self.schedule

@@ -133,7 +133,7 @@ class Loop:
         history = self.history
         history.seconds = self._start.seconds + time.monotonic() - self._started
         entry = metrics | {
-            "epoch": history.step / self.order.steps_per_epoch,
+            "epoch": self.order.epoch(history.step),
             "step": history.step,
             "num_input_tokens_seen": history.tokens,
             "elapsed_seconds": history.seconds,
@@ -154,8 +154,9 @@ class Loop:
             "total_flos": 6.0 * shape.layers * shape.layer_parameters * history.tokens,
         }
         self._log(train)
-        epoch = {"epoch": history.step / self.order.steps_per_epoch}
-        results = {"train": train | epoch | {"num_input_tokens_seen": history.tokens}}
+        epoch = {"epoch": self.order.epoch(history.step)}
+        peak = self.stepper.scorer.device.peak_bytes()
+        results = {"train": train | epoch | {"num_input_tokens_seen": history.tokens, "peak_memory_bytes": peak}}
         if self.data.evaluation:
             final = [entry for entry in history.entries if entry["step"] == history.step]
             known = {name: value for entry in final for name, value in entry.items() if name.startswith("eval_")}

@@ -30,6 +30,11 @@ class Order:
             self._epoch, self._permutation = epoch, self._shuffle(epoch)[: self._used]
         return self._permutation[position * self.samples_per_step :][: self.samples_per_step]
 
+    def epoch(self, steps: int) -> float:
+        """How many passes over the data `steps` make."""
+        whole, position = divmod(steps, self.steps_per_epoch)
+        return whole + position * self.samples_per_step / self._used
+
     def every(self, strategy: str, interval: float) -> range:
         """The steps, counted from 1, after which something is due. An interval under 1 is a share of the run."""
         steps = (

@@ -106,12 +106,13 @@ class Rehearsal:
     def passes_with(self, route: Route, device: Device, dtype: torch.dtype, kernels: Kernels) -> bool:
         """Whether the fast operators work together. If the plain ones do not either, the run cannot go on."""
         try:
-            self.take_step(route, device, dtype, kernels)
+            with device.probing():
+                self.take_step(route, device, dtype, kernels)
             return True
         except Exception:
             logger.debug("The rehearsal failed with fast operators", exc_info=True)
         device.fused_optimizer = False
-        with blaming_the_operator(device.card.name):
+        with device.probing(), blaming_the_operator(device.card.name):
             self.take_step(route, device, dtype, device.plain_kernels())
         logger.warning("A fast operator failed in the rehearsal, so this run uses the plain ones.")
         return False
@@ -119,9 +120,9 @@ class Rehearsal:
     def take_step(self, route: Route, device: Device, dtype: torch.dtype, kernels: Kernels) -> None:
         model = copy.deepcopy(self._miniature)
         place(model, device.torch_device, dtype)
-        fp16 = dtype == torch.float16
-        optimizer = Optimizer(model, OptimizerSettings(learning_rate=1e-2), 1, device, fp16)
-        if fp16:
+        optimizer = Optimizer(model, OptimizerSettings(learning_rate=1e-2), 1, device, dtype == torch.float16)
+        scaled = optimizer.scaler.is_enabled()
+        if scaled:
             optimizer.scaler.load_state_dict(optimizer.scaler.state_dict() | {"scale": LOSS_SCALE})
         actual = _run(Scorer(model, route, device, dtype, kernels), optimizer.backward)
         gradient, expected = (torch.cat([g.flatten() for g in run.gradients]) for run in (actual, self._expected))
@@ -133,7 +134,7 @@ class Rehearsal:
         clear = gradient.abs() > 0.01 * gradient.abs().max()
         errors = {
             "log-probabilities": relative_error(actual.log_probs, self._expected.log_probs),
-            "gradients": relative_error(gradient / (LOSS_SCALE if fp16 else 1), expected),
+            "gradients": relative_error(gradient / (LOSS_SCALE if scaled else 1), expected),
             "weight updates": relative_error((before - flatten().detach().cpu())[clear], 1e-2 * gradient[clear].sign()),
         }
         logger.debug("Rehearsal errors: %s", errors)

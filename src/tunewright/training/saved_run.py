@@ -73,9 +73,7 @@ class SavedRun:
             write_model(staging / name)
             self._write_state(staging / name, history)
             seal(staging / name, self.folder.record, history, optimizer, resumable)
-        if limit := self.settings.save_total_limit:
-            reached = [old for old in checkpoints(self.folder) if old.manifest.history.step <= history.step]
-            self.folder.remove(old.path.name for old in reached[:-limit])
+        self._prune(history.step)
         return self.folder.path / name
 
     def finish(self, write_model: WriteModel, history: History, results: Mapping[str, Mapping[str, float]]) -> None:
@@ -85,14 +83,20 @@ class SavedRun:
             write_results(staging, results)
             if self.settings.plot_loss:
                 plot_losses(staging, history)
+        self._prune(history.step)
         self.folder.finish()
 
     def close(self) -> None:
         if self._logs:
             self._logs.close()
 
+    def _prune(self, step: int) -> None:
+        if limit := self.settings.save_total_limit:
+            reached = [old for old in checkpoints(self.folder) if old.manifest.history.step <= step]
+            self.folder.remove(old.path.name for old in reached[:-limit])
+
     def _write_state(self, folder: Path, history: History) -> None:
-        write_state(folder, history, self.order.steps, history.step / self.order.steps_per_epoch)
+        write_state(folder, history, self.order.steps, self.order.epoch(history.step))
 
 
 def _step_of(checkpoint: Path) -> float:

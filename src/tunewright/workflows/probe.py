@@ -40,7 +40,7 @@ def main() -> None:
     device, config = open_device(), stand_in_config()
     dtype = DTYPES[choose_precision(ComputeSettings(), device.card)[0]]
     model = random_model(config)
-    check = TwinCheck(measure(model).widths, dtype, device.torch_device)
+    check = TwinCheck(measure(model).widths, dtype, device.torch_device, device.probing)
     plain = device.plain_kernels()
     for name in (field.name for field in fields(Kernels)):
         _report(

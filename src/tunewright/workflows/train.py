@@ -69,7 +69,7 @@ class _TrainingJob:
         self.dtype = DTYPES[precision]
         self.blueprint = blueprint = Blueprint(recipe)
 
-        self.check = TwinCheck(blueprint.shape.widths, self.dtype, device.torch_device)
+        self.check = TwinCheck(blueprint.shape.widths, self.dtype, device.torch_device, device.probing)
         self.kernels = self.check.admit(device.plain_kernels(), self._used(device.fast_kernels(self.dtype)))
         if not blueprint.rehearsal.passes_with(blueprint.route, device, self.dtype, self.kernels):
             self.kernels = device.plain_kernels()

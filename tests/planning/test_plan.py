@@ -1,0 +1,100 @@
+"""Plans for real sizes, from a config alone."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from transformers import Qwen2Config
+
+import tunewright
+from tests import tiny
+from tunewright.hardware import Card, find_card
+from tunewright.planning.precision import choose_precision
+from tunewright.recipe import ComputeSettings
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def qwen2_7b(tmp_path_factory):
+    """Eight samples that fill cutoff_len, and no weights."""
+    folder = tmp_path_factory.mktemp("qwen2-7b")
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
+    Qwen2Config(vocab_size=152064, num_hidden_layers=28, **sizes).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    rows = [{"instruction": f"Question {row}", "output": "word " * 2000} for row in range(32)]
+    (folder / "rows.json").write_text(json.dumps(rows))
+    return {"model_name_or_path": folder, "dataset": str(folder / "rows.json"), "output_dir": folder / "run"}
+
+
+@pytest.fixture(scope="module")
+def offloaded_full_tuning(qwen2_7b):
+    deepspeed = "examples/deepspeed/ds_z3_offload_config.json"
+    return qwen2_7b | {
+        "finetuning_type": "full",
+        "fp16": True,
+        "per_device_train_batch_size": 8,
+        "deepspeed": deepspeed,
+    }
+
+
+def test_full_tuning_with_offload_fits_four_first_generation_910s(offloaded_full_tuning):
+    plan = tunewright.plan(offloaded_full_tuning, device="ascend-910a", devices=4).as_dict()
+    assert (plan["fits"], plan["precision"], plan["sharding"], plan["samples_per_step"]) == (True, "fp16", "zero3", 32)
+    assert plan["parameters"] == 7_615_616_512
+    assert plan["host_memory"]["optimizer"] == 8 * plan["parameters"]
+    assert plan["device_memory"]["optimizer"] == 0
+
+
+def test_on_one_small_card_it_does_not_and_each_suggestion_works(offloaded_full_tuning):
+    recipe = offloaded_full_tuning | {"deepspeed": None}
+    summary = tunewright.plan(recipe, device="v100-16g")
+    with pytest.raises(tunewright.RecipeError, match=r"does not fit(.|\n)*GiB\)"):
+        summary.require_fit()
+    assert summary.remedies
+    for remedy in summary.remedies:
+        change = remedy.change
+        again = tunewright.plan(recipe | change.settings, device=change.card or "v100-16g", devices=change.devices)
+        assert again.fits
+        assert again.plan.peak.total == pytest.approx(remedy.plan.peak.total, rel=0.02)
+
+
+def test_recomputation_is_only_what_memory_forces(qwen2_7b):
+    plan = tunewright.plan(qwen2_7b, device="rtx4090", cutoff_len=8192).plan
+    assert plan.recomputed(plan.budget) == 0
+    layers = plan.recomputed(8192)
+    assert 0 < layers < 28
+    assert plan.memory.on_device(8192, layers).total <= plan.room < plan.memory.on_device(8192, layers - 1).total
+
+    roomy = replace(plan, machine=replace(plan.machine, device_bytes=80 * GIB))
+    assert roomy.recomputed(8192) == 0
+    assert replace(roomy, recompute=True).recomputed(10) == 28
+    assert not replace(plan, recompute=False).fits
+
+
+def test_a_short_run_is_not_compiled(qwen2_7b):
+    assert [tunewright.plan(qwen2_7b, device="h100", max_steps=n).plan.compiles for n in (10, 1000)] == [False, True]
+
+
+def cpu(bf16):
+    return Card("CPU", "cpu", 8 * GIB, bf16, fused_attention=False, trains=True, matmul_flops=1e11)
+
+
+@pytest.mark.parametrize(
+    ("card", "settings", "expected", "says_so"),
+    [
+        (find_card("h100"), {}, "bf16", False),
+        (find_card("h100"), {"fp16": True}, "fp16", False),
+        (find_card("h100"), {"bf16": True, "precision": "fp32"}, "fp32", False),
+        (find_card("v100-32g"), {}, "fp16", False),
+        (find_card("v100-32g"), {"bf16": True}, "fp16", True),
+        (find_card("ascend-910a"), {"precision": "bf16"}, "fp16", True),
+        (cpu(bf16=True), {}, "bf16", False),
+        (cpu(bf16=False), {}, "fp32", False),
+        (cpu(bf16=False), {"bf16": True}, "fp32", True),
+        (cpu(bf16=False), {"fp16": True}, "fp32", True),
+    ],
+)
+def test_precision(card, settings, expected, says_so):
+    precision, note = choose_precision(ComputeSettings(**settings), card)
+    assert (precision, bool(note)) == (expected, says_so)

@@ -1,0 +1,142 @@
+"""What the rehearsal must catch, and what happens when memory runs out."""
+
+import json
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tunewright
+from tests import oracle, tiny
+from tunewright.devices import CpuDevice
+from tunewright.models import fused
+from tunewright.models.scorer import Scorer
+from tunewright.ops.attention import AttentionRule, plain_attention
+from tunewright.recipe import read_recipe
+from tunewright.workflows.train import train
+
+
+class Chip(TorchDispatchMode):
+    """Passes the result of one operator through `fault`, which may raise."""
+
+    def __init__(self, operator, fault, dtype=None):
+        super().__init__()
+        self.operator, self.fault, self.dtype = operator, fault, dtype
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ == self.operator and self.dtype in (None, getattr(args[0], "dtype", None)):
+            return self.fault(lambda: func(*args, **(kwargs or {})))
+        return func(*args, **(kwargs or {}))
+
+
+def missing(_):
+    raise RuntimeError("Op does not has any binary")
+
+
+@pytest.fixture
+def weightless(recipe, tmp_path):
+    """Reading this model's weights would fail in another way."""
+    tiny.config("llama").save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    return recipe | {"model_name_or_path": str(tmp_path / "model"), "precision": "bf16"}
+
+
+@pytest.mark.parametrize(
+    ("family", "route"),
+    [("llama", "fused"), ("qwen3", "fused"), ("gemma2", "flat"), ("qwen3_moe", "flat"), ("lfm2", "padded")],
+)
+def test_the_fastest_right_route_is_found(family, route, recipe, model_folder):
+    assert tunewright.plan(recipe, model_name_or_path=model_folder(family)).as_dict()["route"] == route
+
+
+def test_a_wrongly_fused_family_is_caught(recipe, model_folder, monkeypatch):
+    monkeypatch.setattr(fused, "sliding_window", lambda *_: None)
+    folder = model_folder("mistral", sliding_window=4096)  # far beyond any rehearsal, until it is shrunk
+    assert tunewright.plan(recipe, model_name_or_path=folder).as_dict()["route"] == "flat"
+
+
+def test_an_adapted_head_keeps_the_models_own(recipe):
+    assert tunewright.plan(recipe, lora_target="q_proj,lm_head").as_dict()["route"] == "stock"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, None])
+def test_a_missing_operator_is_named_before_any_weight_is_read(dtype, weightless):
+    with Chip("silu_backward", missing, dtype), pytest.raises(tunewright.DeviceError) as caught:
+        tunewright.train(weightless)
+    assert "CPU" in caught.value.problem
+    assert "aten.silu_backward" in caught.value.problem
+    assert len(str(caught.value).splitlines()) <= 4
+
+
+def test_a_chip_with_wrong_numbers_is_caught(weightless):
+    wrong = Chip("silu_backward", lambda compute: compute() * -3, torch.bfloat16)
+    with wrong, pytest.raises(tunewright.DeviceError, match="gradients differed"):
+        tunewright.train(weightless)
+
+
+def test_a_missing_fused_optimizer_gives_way_to_the_plain_one(recipe, caplog):
+    expected = tunewright.train(recipe).metrics["train_loss"]
+    with Chip("_fused_adamw_", missing):
+        assert tunewright.train(recipe, overwrite_output_dir=True).metrics["train_loss"] == pytest.approx(
+            expected, rel=1e-5
+        )
+    assert "plain ones" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda *arguments: missing(None),
+        lambda *arguments: plain_attention(*arguments[:-1], AttentionRule(arguments[-1].scale)),
+    ],
+    ids=["raises", "ignores the window"],
+)
+def test_a_bad_fast_kernel_gives_way_to_its_twin(kernel, recipe, model_folder, caplog):
+    class Device(CpuDevice):
+        def fast_kernels(self, dtype):
+            return {"attention": kernel}
+
+    recipe |= {"model_name_or_path": str(model_folder("mistral")), "overwrite_output_dir": True}
+    assert (
+        train(read_recipe(recipe), device=Device()).metrics["train_loss"]
+        == tunewright.train(recipe).metrics["train_loss"]
+    )
+    assert "The fast attention is unusable" in caplog.text
+
+
+@contextmanager
+def memory_for(tokens, after_calls, monkeypatch):
+    """After so many forward passes of the real model, one of more than `tokens` runs out of memory."""
+    calls = []
+
+    def limited(self, sequences, recomputed_layers=0, real=Scorer.forward):
+        log_probs = real(self, sequences, recomputed_layers)
+        calls.extend([1] * (self.model.config.vocab_size == tiny.SIZES["vocab_size"]))
+        if len(calls) > after_calls and sum(map(len, sequences)) > tokens:
+            (log_probs.sum() * 100).backward()  # gradients that the second try must not inherit
+            raise torch.OutOfMemoryError("out of memory")
+        return log_probs
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Scorer, "forward", limited)
+        yield
+
+
+@pytest.mark.parametrize("after_calls", [0, 2], ids=["in the worst batch", "mid-run"])
+def test_running_out_of_memory_redoes_the_step_in_smaller_pieces(after_calls, recipe, tmp_path, monkeypatch, caplog):
+    recipe["adam_epsilon"] = 1e-2
+    expected = tunewright.train(recipe, output_dir=tmp_path / "roomy").output_dir
+    with memory_for(220, after_calls, monkeypatch):
+        actual = tunewright.train(recipe).output_dir
+    assert "Out of memory" in caplog.text
+    oracle.assert_same(*(load_file(run / "adapter_model.safetensors") for run in (actual, expected)))
+    assert json.loads((actual / "trainer_state.json").read_text())["global_step"] == 3
+
+
+def test_memory_that_can_never_suffice_stops_the_run_before_step_1(recipe, monkeypatch):
+    with memory_for(10, 0, monkeypatch), pytest.raises(tunewright.DeviceError, match="ran out of memory"):
+        tunewright.train(recipe)
+    assert not Path(recipe["output_dir"], "run.json").exists()
