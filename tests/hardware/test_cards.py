@@ -12,28 +12,17 @@ from tunewright.hardware import (
     torch_npu_releases_for,
 )
 
+WITHOUT_BF16 = {"v100-16g": 16, "v100-32g": 32, "t4": 16, "ascend-910a": 32, "ascend-310p": 48}
+WITH_BF16 = {"rtx4090": 24, "a100-40g": 40, "a100-80g": 80, "h100": 80, "h200": 141}
+WITH_BF16 |= {"ascend-910b3": 64, "ascend-910b4": 32}
 
-@pytest.mark.parametrize(
-    ("name", "box_gib", "bf16", "trains"),
-    [
-        ("v100-16g", 16, False, True),
-        ("v100-32g", 32, False, True),
-        ("t4", 16, False, True),
-        ("rtx4090", 24, True, True),
-        ("a100-40g", 40, True, True),
-        ("a100-80g", 80, True, True),
-        ("h100", 80, True, True),
-        ("h200", 141, True, True),
-        ("ascend-910a", 32, False, True),
-        ("ascend-910b3", 64, True, True),
-        ("ascend-910b4", 32, True, True),
-        ("ascend-310p", 48, False, False),
-    ],
-)
-def test_a_card_offers_a_little_less_than_its_box_says(name, box_gib, bf16, trains):
+
+@pytest.mark.parametrize(("name", "box_gib"), (WITHOUT_BF16 | WITH_BF16).items())
+def test_a_card_offers_a_little_less_than_its_box_says(name, box_gib):
     card = find_card(name)
     assert 0.85 * box_gib < card.memory_bytes / 2**30 < box_gib
-    assert (card.bf16, card.fused_attention, card.trains) == (bf16, bf16, trains)
+    assert card.bf16 == card.fused_attention == (name in WITH_BF16)
+    assert card.trains == (name != "ascend-310p")
 
 
 def test_every_card_is_found_by_its_own_name():

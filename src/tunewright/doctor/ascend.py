@@ -11,6 +11,7 @@ from tunewright.doctor import child
 from tunewright.doctor.finding import Finding, Language, finding, phrase
 from tunewright.doctor.torch_build import TorchBuild
 from tunewright.hardware import (
+    ASCEND_CHIPS,
     CANN_PAIRINGS,
     MINIMUM_TORCH,
     AscendChip,
@@ -21,6 +22,7 @@ from tunewright.hardware import (
 
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
 _SMI_SECONDS = 30
+_KERNEL_FOLDERS = "built-in/op_impl/ai_core/tbe/kernel/ascend*"
 _CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
 # Two lines per chip: number, name and health; then the bus id and, last of all, used / total memory in MB.
 _SMI_CHIP = re.compile(r"^\| *\d+ +(\S+) *\| *(\w+) *\|.*\n\|[^|]*\| *\S+:\S+ *\|.*/ *(\d+) *\| *$", re.M)
@@ -39,10 +41,10 @@ class AscendHost:
     npus: tuple[Npu, ...]  # empty if npu-smi does not answer
     smi_error: str
     driver: str | None
-    env_script: Path | None
-    sourced: bool
     cann: str | None
-    kernels: tuple[str, ...] | None  # the chips that have a kernels package; None without a toolkit to look in
+    env_script: Path | None = None
+    sourced: bool = False
+    kernels: tuple[str, ...] = ()  # the chips that have a kernels package
 
 
 def find_ascend(root: Path) -> AscendHost | None:
@@ -60,7 +62,6 @@ def find_ascend(root: Path) -> AscendHost | None:
     named = [os.environ.get(name, "") for name in ("ASCEND_HOME_PATH", "ASCEND_OPP_PATH")]
     sourced = all(map(os.path.isdir, named))
     home, opp = (Path(path) for path in named) if sourced else _default_folders(script)
-    kernels = opp and tuple(sorted(path.name for path in opp.glob("built-in/op_impl/ai_core/tbe/kernel/ascend*")))
     return AscendHost(
         count=count,
         npus=npus,
@@ -68,8 +69,8 @@ def find_ascend(root: Path) -> AscendHost | None:
         driver=_version_in(root, "usr/local/Ascend/driver/version.info"),
         env_script=script,
         sourced=sourced,
-        cann=home and _version_in(home, "*-linux/ascend_toolkit_install.info"),
-        kernels=kernels,
+        cann=_version_in(home, "*-linux/ascend_toolkit_install.info") if home else None,
+        kernels=tuple(sorted(path.name for path in opp.glob(_KERNEL_FOLDERS))) if opp else (),
     )
 
 
@@ -133,9 +134,11 @@ def pairing_fault(build: TorchBuild, host: AscendHost, lang: Language) -> Findin
 
 
 def kernels_fault(host: AscendHost, chip: AscendChip | None, lang: Language) -> Finding | None:
-    if host.kernels is None or not host.sourced:
+    if not host.sourced:
         return None
-    if host.kernels and (chip is None or f"ascend{chip.kernels}" in host.kernels):
+    # A folder of unknown name may be this chip's, since the names are not documented for every release.
+    other_chips = {f"ascend{other.kernels}" for other in ASCEND_CHIPS if chip and other != chip}
+    if set(host.kernels) - other_chips:
         return None
     package = chip.kernels if chip else "<chip>"
     return finding("kernels-package", lang, host.kernels, chip=package, cann=host.cann or "<version>")

@@ -11,13 +11,13 @@ from datetime import datetime, timedelta
 from typing import BinaryIO, Literal
 
 from tunewright.doctor.finding import UNKNOWN, Finding, Language, finding, phrase, quotable
-from tunewright.doctor.rulebook import Rule
+from tunewright.doctor.rulebook import Rule, rulebook
 from tunewright.doctor.scan import Scan, Sighting, plain
 
 # Tier -> (level in the last crash, level if older than that, order within one traceback). The lowest wins.
 _RANKS = {
     "cause": (0, 2, 0),
-    "symptom": (1, 5, 0),
+    "symptom": (1, 3, 0),
     "exception": (1, 3, 1),
     "timeout": (1, 5, 2),
     "vague": (1, 5, 3),
@@ -28,9 +28,11 @@ _RANKS = {
 }
 _SURVIVED_LEVEL = 7
 _STALE_AFTER = timedelta(minutes=10)
+_LONGEST_WAIT = timedelta(hours=2)  # a time-out comes long after the error that it waited on
 _STAMP = re.compile(r"(20\d\d)-(\d\d)-(\d\d)[ T_-](\d\d):(\d\d):(\d\d)")
 _EVIDENCE_LINES = 3
 _EVIDENCE_WIDTH = 320
+_DETAIL_WIDTH = 120
 
 
 @dataclass(frozen=True)
@@ -77,12 +79,16 @@ def _stands(sighting: Sighting) -> bool:
 
 
 def _outlived(sighting: Sighting) -> bool:
-    return "finish" in sighting.followed_by or sighting.followed_by >= {"start", "progress"}
+    return "finish" in sighting.followed_by or _restarted(sighting)
+
+
+def _restarted(sighting: Sighting) -> bool:
+    return sighting.followed_by >= {"start", "step"}
 
 
 def _survived(sighting: Sighting) -> bool:
     # Steps after a traceback prove less: buffered output and other ranks often print after the crash.
-    return "progress" in sighting.followed_by and not sighting.in_traceback
+    return "step" in sighting.followed_by and not sighting.in_traceback
 
 
 def _failures(scan: Scan) -> list[Sighting]:
@@ -95,13 +101,13 @@ def _failures(scan: Scan) -> list[Sighting]:
 
 
 def _standing_faults(sightings: list[Sighting]) -> list[Sighting]:
-    crashes = (s.position for s in sightings if s.in_traceback and s.followed_by >= {"start", "progress"})
+    crashes = (s.position for s in sightings if s.in_traceback and _restarted(s))
     last_run_began = max(crashes, default=0)
     return [
         sighting
         for sighting in sightings
         if isinstance(sighting.subject, Rule) and _stands(sighting) and sighting.position > last_run_began
-        if not (sighting.subject.heals and "progress" in sighting.followed_by)
+        if not (sighting.subject.heals and "step" in sighting.followed_by)
     ]
 
 
@@ -109,8 +115,10 @@ def _older_than_last_crash(sightings: list[Sighting]) -> set[int]:
     """Positions of the errors that the run went past, or that bear an old time: CANN repeats old messages."""
     times = {sighting.position: time for sighting in sightings if (time := _time_of(sighting.last_line))}
     newest = max(times.values(), default=datetime.min)
-    moved_on = {sighting.position for sighting in sightings if sighting.followed_by}
-    return moved_on | {position for position, time in times.items() if newest - time > _STALE_AFTER}
+    waited = any(_tier(sighting) == "timeout" for sighting in sightings)
+    limit = _LONGEST_WAIT if waited else _STALE_AFTER
+    moved_on = {sighting.position for sighting in sightings if sighting.followed_by - {"step"} or _survived(sighting)}
+    return moved_on | {position for position, time in times.items() if newest - time > limit}
 
 
 def _time_of(line: str) -> datetime | None:
@@ -144,8 +152,7 @@ def _explain(sighting: Sighting, contexts: set[str], lang: Language) -> Finding:
     if not isinstance(rule, Rule):
         shown = "the-error-is-missing" if rule in ("exit", "traceback") else "the-first-error"
         return finding(UNKNOWN, lang, evidence[:1], detail=phrase(shown, lang, error=evidence[0]))
-    matches = (rule.search(plain(line)) for line in sighting.lines)
-    name = quotable(next((found["name"] for found in matches if found and found.re.groupindex), ""))
+    name = next(filter(None, (rule.detail(quotable(plain(line))) for line in sighting.lines)), "")[:_DETAIL_WIDTH]
     wording = rule.wording(lang, contexts)
     # Square brackets with a blank inside them are left out where the log does not name the thing.
     cause, remedy = (
@@ -165,8 +172,8 @@ def _evidence(sighting: Sighting) -> tuple[str, ...]:
 
 def _excerpt(line: str, subject: Rule | str) -> str:
     line = re.sub(r"^.*\d%\|.*?(?:/s|s/it)\]", "", line).strip() or line  # an error often lands on a progress bar
-    found = subject.search(line) if isinstance(subject, Rule) else None
-    start = 0
-    if found and found.end() > _EVIDENCE_WIDTH:
-        start = max(0, found.start() - _EVIDENCE_WIDTH // 4)
+    if len(line) <= _EVIDENCE_WIDTH:
+        return line
+    start, end = rulebook().locate(subject, line)
+    start = 0 if end <= _EVIDENCE_WIDTH else max(0, start - _EVIDENCE_WIDTH // 4)
     return line[start : start + _EVIDENCE_WIDTH]

@@ -135,7 +135,7 @@ def _ascend_facts(build: TorchBuild, host: ascend.AscendHost, chip: AscendChip |
         yield "Ascend chip", f"SoC {build.soc}, {chip.family if chip else 'unknown family'}"
     yield "Ascend driver", host.driver or "unknown"
     yield "CANN", f"{host.cann or 'not found'}, set_env.sh {'sourced' if host.sourced else 'not sourced'}"
-    yield "CANN kernels", " ".join(host.kernels or ()) or "none"
+    yield "CANN kernels", " ".join(host.kernels) or "none"
     if build.torch_npu:
         released_with = " or ".join(cann_releases_for(build.torch_npu))
         yield (

@@ -15,6 +15,9 @@ from tunewright.doctor.finding import Language, read_table
 # A line belongs to the first rule that matches it, so the particular come before the general.
 RULE_FILES = ("memory", "ascend", "nvidia", "distributed", "hub", "data", "model", "training", "libraries", "system")
 
+_DETAIL = "(?P<name>"
+_FULL_WIDTH = "[：（“]"  # a translated line matches a rule only once its punctuation is made plain
+
 Tier = Literal["cause", "symptom", "timeout", "vague", "consequence"]
 Wording = Mapping[str, str]
 
@@ -35,23 +38,28 @@ class Rule:
         fitting = (variant[lang] for variant in self.variant if variant["when"] in contexts)
         return {**getattr(self, lang), **next(fitting, {})}
 
-    def search(self, line: str) -> Any:
-        """The match of the first pattern that fits, whose named groups fill the blanks in the wording."""
-        return next(filter(None, (_compile(pattern, captures=True).search(line) for pattern in self.match)), None)
+    def detail(self, line: str) -> str:
+        """What the line calls the operator, package or path at fault, if a pattern captures it."""
+        matches = (_compile(pattern, captures=True).search(line) for pattern in self.match if _DETAIL in pattern)
+        return next((found["name"] for found in matches if found and found["name"]), "")
 
 
 class Rulebook:
     def __init__(self) -> None:
         self.rules = [Rule(kind, **rule) for file in RULE_FILES for kind, rule in _table(file).items()]
         signs = _table("signs")
-        errors = {rule: _any(rule.match) for rule in self.rules} | _patterns(signs["error"])
+        self._errors = errors = {rule: _any(rule.match) for rule in self.rules} | _patterns(signs["error"])
         milestones = _patterns(signs["milestone"])
 
-        self.suspect = _compile(_any(errors.values()))
+        self.suspect = _compile(_any([*errors.values(), _FULL_WIDTH]))
         self.in_line = _Labels(errors | _patterns(signs["tone"]))
         self.in_block = _Labels(milestones | _patterns(signs["context"]))
         # Matched from the start of a block, the greedy prefix makes each of these end at the last occurrence.
         self.last_milestone = {name: _compile(rf"\C*(?:{pattern})") for name, pattern in milestones.items()}
+
+    def locate(self, error: Rule | str, line: str) -> tuple[int, int]:
+        found = _compile(self._errors[error]).search(line)
+        return found.span() if found else (0, 0)
 
 
 @functools.cache
@@ -82,7 +90,7 @@ def _patterns(table: Mapping[str, list[str]]) -> dict[Any, str]:
 
 
 def _any(patterns: Iterable[str]) -> str:
-    return "|".join(f"(?:{pattern})" for pattern in patterns).replace("(?P<name>", "(?:")
+    return "|".join(f"(?:{pattern})" for pattern in patterns).replace(_DETAIL, "(?:")
 
 
 def _compile(pattern: str, captures: bool = False) -> Any:
@@ -93,6 +101,6 @@ def _options(captures: bool) -> Any:
     options = re2.Options()
     options.case_sensitive = False
     options.never_capture = not captures
-    options.max_mem = 64 << 20  # a ceiling on the automaton, which is built as the text needs it
+    options.max_mem = 256 << 20  # the automaton grows as the text needs it; varied text thrashes a smaller one
     options.log_errors = False
     return options

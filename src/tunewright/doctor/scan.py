@@ -1,6 +1,7 @@
 """One pass over a log of any size, keeping a few lines for each kind of error and what the run did afterwards."""
 
 import codecs
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from tunewright.errors import DataError
 BLOCK_BYTES = 1 << 20
 _LINE_REACH = 2000  # bytes kept on each side of a match, for lines that never end
 _LINES_KEPT = 16
+_STEPS_OF_PROGRESS = 3  # other ranks may log a step or two after one has crashed
 # Colour and cursor codes, also as they look once a paste or a logger has mangled the escape character.
 _ESCAPES = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _MANGLED_COLOURS = re.compile(rb"(?:\xef\xbf\xbd|\^\[|#033|\\(?:033|x1b|u001b))\[[0-9;]{0,40}m")
@@ -57,17 +59,30 @@ class Scan:
         self.empty = self.empty and not block.strip()
         present = self._book.in_block(block)
         self.seen.update(present)
-        # All that matters is whether a milestone comes after an error, so its last occurrence will do.
-        milestones = [
-            (last.match(block).end(), name) for name, last in self._book.last_milestone.items() if name in present
-        ]
-        milestones.sort(reverse=True)
-        for end, line in self._suspect_lines(block):
+        lines = self._suspect_lines(block)
+        first = list(itertools.islice(lines, 1))
+        if not first and not self._sightings:
+            return
+        milestones = sorted(self._milestones(block, present), reverse=True)
+        for end, line in itertools.chain(first, lines):
             while milestones and milestones[-1][0] <= end:
                 self._pass(milestones.pop()[1])
             self._read_line(line)
-        for _, name in milestones:
+        for _, name in reversed(milestones):
             self._pass(name)
+
+    def _milestones(self, block: bytes, present: list[str]) -> Iterator[tuple[int, str]]:
+        """All that matters is whether a milestone comes after an error, so its last occurrence will do."""
+        for name, last in self._book.last_milestone.items():
+            if name not in present:
+                continue
+            found = last.match(block)
+            yield found.end(), name
+            if name == "step":
+                for _ in range(_STEPS_OF_PROGRESS - 1):
+                    found = found and last.match(block, 0, max(0, block.rfind(b"\n", 0, found.end())))
+                if found:
+                    yield found.end(), "progress"
 
     def _suspect_lines(self, block: bytes) -> Iterator[tuple[int, str]]:
         end = 0
@@ -85,7 +100,8 @@ class Scan:
             kept = self._sightings.setdefault((sighting.subject, sighting.followed_by), sighting)
             kept.last_line = sighting.last_line
             kept.in_traceback |= sighting.in_traceback
-        self._in_traceback = self._ignored = False
+        self._ignored = False
+        self._in_traceback &= self._open_tracebacks > 0 and milestone == "step"
 
     def _read_line(self, line: str) -> None:
         labels = self._book.in_line(plain(line).encode())
@@ -101,7 +117,7 @@ class Scan:
             self._chained, self._in_traceback = False, not self._ignored
 
         ends_traceback = self._open_tracebacks > 0 and ("exception" in labels or "class_name" in labels)
-        in_warning = self._ignored or ("quiet" in labels and not ends_traceback)
+        in_warning = self._ignored or ("quiet" in labels and not ends_traceback and "raised" not in labels)
         if ends_traceback:
             self._open_tracebacks -= 1
             self._ignored = False
@@ -151,7 +167,7 @@ def _encoding(head: bytes) -> str:
     if len(head) == BLOCK_BYTES:
         head = head[: head.rfind(b"\n")]  # not in the middle of a character
     # Progress bars and colour codes look like damage to the detector, so its limit on that is lifted.
-    best = from_bytes(head, cp_isolation=["utf_8", "utf_16", "gb18030"], threshold=100).best()
-    if best is None and head.decode(errors="replace").count("\ufffd") > len(head) / 5:
+    fitting = [match.encoding for match in from_bytes(head, cp_isolation=["utf_8", "utf_16", "gb18030"], threshold=100)]
+    if not fitting and head.decode(errors="replace").count("\ufffd") > len(head) / 5:
         raise DataError("This is not a text log.", "Unpack it first, or pipe it in: zcat LOG.gz | tunewright doctor -")
-    return "utf_8_sig" if best is None or best.encoding == "utf_8" else best.encoding
+    return fitting[0] if fitting and "utf_8" not in fitting else "utf_8_sig"  # ranks tear characters in two
