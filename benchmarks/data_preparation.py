@@ -100,7 +100,7 @@ def measure(command: list[str], folder: Path) -> tuple[float, int]:
             with suppress(psutil.Error):  # a worker may end between the listing and the reading
                 peak = max(peak, sum(p.memory_full_info().pss for p in [process, *process.children(recursive=True)]))
             with suppress(psutil.TimeoutExpired):
-                process.wait(0.25)
+                process.wait(0.1 if time.perf_counter() - start < 2 else 1)  # reading the memory takes CPU time too
         seconds = time.perf_counter() - start
     if process.returncode:
         sys.exit(f"{command[0]} failed:\n{log.read_text()[-2000:]}")

@@ -4,6 +4,7 @@ The standard pools would pickle the encoder or need it in a global, and they out
 A worker here inherits the function, and ends when its pipe closes.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -89,6 +90,9 @@ def _serve(function: Callable[[Any], Any], pipe: Connection, parent_ends: list[C
         end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the processes already fill the cores
+    # Collections that walk everything inherited from the parent would cost a seventh of the time, and copy its pages.
+    gc.freeze()
+    gc.set_threshold(100_000)
     try:
         while True:
             task = pipe.recv()
