@@ -1,13 +1,16 @@
 """Whole runs on each chip's profile, against the same run on the CPU."""
 
 import re
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 from tests import tiny
+from tests.ascend.chip import NEWER, OLDER
 from tests.ascend.wheel import OLDEST, RECOMMENDED, operator_tables
 from tunewright.devices import CpuDevice, open_device
+from tunewright.errors import DeviceError, TrainingError
 from tunewright.recipe import read_recipe
 from tunewright.training.observer import Observer
 from tunewright.workflows.train import train
@@ -102,6 +105,45 @@ def test_windows_soft_caps_and_head_norms_are_exact_in_fp32(install, recipe, mod
         actual = run_on(open_device(), recipe)
     assert actual.losses == pytest.approx(expected.losses, rel=1e-5)
     assert actual.norms == pytest.approx(expected.norms, rel=1e-4)
+
+
+def test_a_missing_fused_kernel_costs_only_its_speed(install, recipe):
+    expected = run_on(CpuDevice(), recipe)
+    with install("A2", lacks=NEWER | {"npu_fusion_attention"}).chip:
+        assert run_on(open_device(), recipe).losses == pytest.approx(expected.losses, rel=1e-5)
+
+
+def test_a_missing_plain_operator_is_named(install, recipe):
+    chip = install("310P", lacks=OLDER | {"expm1"}).chip
+    device = open_device()
+    rehearse = device.probing
+
+    @contextmanager
+    def probing():  # the host, which does the reference runs, has the operator
+        with rehearse(), chip:
+            yield
+
+    device.probing = probing
+    with pytest.raises(DeviceError, match=r"Ascend310P3 cannot run the operator aten\.expm1"):
+        run_on(device, recipe)
+
+
+def test_fp32_trains_where_its_products_run_in_fp16(install, recipe):
+    expected = run_on(CpuDevice(), recipe)
+    with install("910A").chip:
+        assert run_on(open_device(), recipe).losses == pytest.approx(expected.losses, rel=1e-5)
+
+
+def test_a_run_that_overflows_at_every_step_stops_though_its_numbers_are_finite(install, recipe, monkeypatch):
+    monkeypatch.setattr("tunewright.training.loop.MAX_OVERFLOWS_IN_A_ROW", 1)
+    chip = install("910A").chip
+
+    class Overflowing(Observer):
+        def planned(self, summary):
+            monkeypatch.setattr(type(chip), "overflowed", property(lambda _: True, lambda *_: None), raising=False)
+
+    with chip, pytest.raises(TrainingError, match="at step 2"):
+        train(read_recipe(recipe, precision="fp16"), Overflowing(), open_device())
 
 
 @pytest.mark.slow

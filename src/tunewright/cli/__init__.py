@@ -1,4 +1,4 @@
-"""The `tunewright` command. Each subcommand imports what it needs when it runs, so that help and typos answer at once."""
+"""The `tunewright` command. Subcommands import what they need when they run, so help and typos answer at once."""
 
 import sys
 from pathlib import Path

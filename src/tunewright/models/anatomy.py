@@ -1,10 +1,14 @@
 """Finds the parts of any causal language model, whatever its family calls them."""
 
+from typing import Any
+
 from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+# A module whose attributes are read by name. torch types each of them as `Tensor | Module`, which tells nothing.
+AnyModule = Any
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 
 
@@ -19,7 +23,7 @@ def text_config(model: nn.Module) -> PreTrainedConfig:
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
     """The largest stack of layers, which in a model with a vision tower is the language model's."""
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    stacks: list[AnyModule] = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     return list(max(stacks, key=count_parameters))
 
 

@@ -11,7 +11,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tunewright.models.anatomy import sliding_window
+from tunewright.models.anatomy import AnyModule, sliding_window
 from tunewright.models.rerouting import recomputed, rerouted
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import Forest, Segments
@@ -25,7 +25,7 @@ def can_fuse(config: PreTrainedConfig) -> bool:
     return config.model_type in FAMILIES and config.hidden_act == "silu"
 
 
-def is_joinable(layer: nn.Module) -> bool:
+def is_joinable(layer: AnyModule) -> bool:
     """A plain linear layer, bare or under plain LoRA. Dropout, DoRA and the like keep PEFT's own forward."""
     if type(layer) is not lora.Linear:
         return type(layer) is nn.Linear
@@ -36,7 +36,7 @@ def is_joinable(layer: nn.Module) -> bool:
 class Projection:
     """Linear layers that read the same input, with their outputs side by side."""
 
-    def __init__(self, layers: Sequence[nn.Module], dtype: torch.dtype) -> None:
+    def __init__(self, layers: Sequence[AnyModule], dtype: torch.dtype) -> None:
         self.layers, self.dtype = layers, dtype
         scalings = {layer.scaling["default"] for layer in layers if isinstance(layer, lora.Linear)}
         self.joined = len(scalings) <= 1 and all(map(is_joinable, layers))
@@ -80,14 +80,14 @@ def _stack_frozen(parameters: list[Tensor]) -> list[Tensor] | None:
     return [joined]
 
 
-def _normalise(norm: nn.Module, x: Tensor, kernels: Kernels) -> Tensor:
+def _normalise(norm: AnyModule, x: Tensor, kernels: Kernels) -> Tensor:
     if norm.weight.requires_grad:
-        return norm(x).to(x.dtype)  # type: ignore[no-any-return]
-    return kernels.rms_norm(x, norm.weight, norm.variance_epsilon)  # type: ignore[arg-type]
+        return norm(x).to(x.dtype)
+    return kernels.rms_norm(x, norm.weight, norm.variance_epsilon)
 
 
 class FusedLayer:
-    def __init__(self, layer: nn.Module, window: int | None, dtype: torch.dtype, kernels: Kernels) -> None:
+    def __init__(self, layer: AnyModule, window: int | None, dtype: torch.dtype, kernels: Kernels) -> None:
         self.layer, self.kernels = layer, kernels
         attention, mlp = layer.self_attn, layer.mlp
         self.qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj], dtype)

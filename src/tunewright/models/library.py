@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from tunewright.data.sample import TokenSequence
-from tunewright.models.anatomy import decoder_layers, sliding_window
+from tunewright.models.anatomy import AnyModule, decoder_layers, sliding_window
 from tunewright.models.rerouting import recomputed, rerouted
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import Forest, Segments, Upload
@@ -19,7 +19,7 @@ FOREST_ATTENTION = "tunewright_forest"
 
 
 def _forest_attention(
-    module: nn.Module,
+    module: AnyModule,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -37,7 +37,7 @@ def _forest_attention(
     # Some families state their window only in the mask.
     window = (
         options["sliding_window"] if "sliding_window" in options else sliding_window(module.config, module.layer_idx)
-    )  # type: ignore[arg-type]
+    )
     rule = AttentionRule(scaling or query.shape[-1] ** -0.5, window, options.get("softcap"))
     query, key, value = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
     return kernels.attention(query, segments.spread(key), segments.spread(value), segments, rule)[None], None
@@ -69,7 +69,7 @@ class LibraryDecoder:
             states = self._forward(inputs, recomputed_layers).logits
         else:
             states = self._hidden_states(inputs, recomputed_layers)
-        return states.flatten(0, 1).index_select(0, upload(np.flatnonzero(labelled) - 1))  # type: ignore[no-any-return]
+        return states.flatten(0, 1).index_select(0, upload(np.flatnonzero(labelled) - 1))
 
     def _hidden_states(self, inputs: dict[str, Any], recomputed_layers: int) -> Tensor:
         """Runs the whole model, so that whatever it does before its head is done, and hands the head no rows."""

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from tunewright.data.sample import TokenSequence
 from tunewright.devices import Device
-from tunewright.models.anatomy import text_config, unwrap
+from tunewright.models.anatomy import AnyModule, text_config, unwrap
 from tunewright.models.fused import FusedDecoder, can_fuse
 from tunewright.models.library import FOREST_ATTENTION, LibraryDecoder
 from tunewright.models.rerouting import rerouted
@@ -85,9 +85,9 @@ class Scorer(nn.Module):
     def _through_head(self, hidden: Tensor, targets: Tensor) -> Tensor:
         layer = unwrap(self.model).get_output_embeddings()
         with rerouted({layer: partial(self._log_probs, layer)}):
-            return layer(hidden, targets)  # type: ignore[no-any-return]
+            return layer(hidden, targets)
 
-    def _log_probs(self, layer: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _log_probs(self, layer: AnyModule, hidden: Tensor, targets: Tensor) -> Tensor:
         rule = _logit_rule(text_config(self.model))
         if isinstance(layer, TrainableTokensWrapper):
             tokens, base = layer.token_adapter, layer.original_module

@@ -15,17 +15,22 @@ from tunewright.errors import RecipeError, TrainingError
 from tunewright.models.anatomy import count_parameters
 
 
-def save_model(model: nn.Module, encoder: Encoder, base_name: str, folder: Path) -> None:
-    """The weights, and the tokenizer with the template that they were trained on."""
+def save_model(
+    model: nn.Module, encoder: Encoder, base_name: str, folder: Path, state: dict[str, Tensor] | None = None
+) -> None:
+    """The weights, and the tokenizer with the template that they were trained on.
+
+    `state` stands in for `model.state_dict()` when the model's own parameters are shards.
+    """
     encoder.tokenizer.save_pretrained(folder)
     if isinstance(model, PeftModel):
         model.peft_config["default"].base_model_name_or_path = base_name  # not this machine's copy of it
-        model.save_pretrained(folder, save_embedding_layers=False)
+        model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # an empty form
         expected = sum(tensor.numel() for tensor in _adapter_state(model).values())
     else:
         _stop_at(model.generation_config, encoder.stop_token_ids)
-        model.save_pretrained(folder, max_shard_size="5GB")  # type: ignore[operator]
+        model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")  # type: ignore[operator]
         expected = count_parameters(model)
 
     found = 0

@@ -49,11 +49,11 @@ RENAMED = {
 
 # Keys that `dialects` and `sharding` turn into others.
 TRANSLATED = {
+    "adafactor": "`optim: adafactor`.",
     "checkpoint_dir": "`adapter_name_or_path`; for full and freeze tuning, `model_name_or_path`.",
     "data_path": "Marks a FastChat command: `dataset` is this file, with FastChat's prompt and defaults.",
     "data_seed": "Accepted when it equals `seed`, which orders the data. Refused otherwise.",
     "deepspeed": "A DeepSpeed file or mapping: `sharding`, `offload`, and the training values that it states.",
-    "do_train": "True when left out, unless the recipe only evaluates or predicts. False is refused.",
     "eval_data_path": "`eval_dataset` is this file.",
     "fsdp": "`sharding` and `offload`.",
     "fsdp_config": "With `fsdp`: `sharding`, `offload` and `gradient_checkpointing`.",
@@ -61,13 +61,22 @@ TRANSLATED = {
     "max_source_length": "`cutoff_len` is its sum with `max_target_length` (512 each by default).",
     "max_target_length": "See `max_source_length`.",
     "orpo_beta": "`pref_beta`, for `stage: orpo`.",
-    "pure_bf16": "`bf16`. Trainable weights and optimizer state stay in fp32.",
     "q_lora": "`quantization_bit: 4`.",
     "resume_lora_training": "The opposite of `create_new_adapter`.",
     "train_mm_proj_only": "Freezes the vision tower and the language model, and unfreezes the projector.",
+    "use_muon": "`optim: muon`.",
     "video_resolution": "`video_max_pixels`; a value up to 2048 is a side, and is squared.",
 }
-TRANSLATED_SWITCHES = ("do_train", "pure_bf16", "q_lora", "resume_lora_training", "train_mm_proj_only")
+TRANSLATED_SWITCHES = ("adafactor", "q_lora", "resume_lora_training", "train_mm_proj_only", "use_muon")
+
+# transformers' names for the optimizers that we have.
+OPTIMIZERS = {
+    "adamw": (
+        "adamw_torch", "adamw_torch_fused", "adamw_torch_npu_fused", "adamw_torch_xla", "adamw_apex_fused", "adamw_hf",
+        "paged_adamw_32bit",
+    ),
+    "adamw_8bit": ("adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit"),
+}  # fmt: skip
 
 # Other trainers' words, which are too far from ours for spelling to suggest the right key.
 LOOKALIKES = {
@@ -88,7 +97,7 @@ REFUSED_VALUES = {
     "lr_scheduler_type": dict.fromkeys(
         ("reduce_lr_on_plateau", "greedy"), "schedules that follow a metric are not supported"
     ),
-    "save_strategy": {"best": "choosing a best checkpoint is not supported; use steps or epoch"},
+    "save_strategy": {"best": "use steps or epoch, with load_best_model_at_end"},
 }
 
 # fmt: off
@@ -98,35 +107,25 @@ OTHER_TRACKERS = (
 )
 
 REFUSED = (
-    Group("training a quantised model is not supported", {"quantization_bit": "none"}),
+    Group("bitsandbytes is the only quantiser", {"quantization_method": ("bnb", "bitsandbytes")}),
     Group("fp8 is not supported; use bf16", {"fp8": False}),
-    Group("images, video and audio are not supported", {
-        "freeze_vision_tower": True, "freeze_multi_modal_projector": True, "freeze_language_model": False,
-        "image_max_pixels": 589824, "image_min_pixels": 1024, "video_max_pixels": 65536, "video_min_pixels": 256,
-        "video_fps": 2, "video_maxlen": 128, "audio_sampling_rate": 16000, "use_audio_in_video": False,
-        "image_do_pan_and_scan": False, "crop_to_patches": False, "visual_inputs": False,
+    Group("audio, and cropping images into tiles on request, are not supported", {
+        "audio_sampling_rate": 16000, "use_audio_in_video": False, "image_do_pan_and_scan": False,
+        "crop_to_patches": False,
     }),
-    Group("the only optimizer is AdamW with 32-bit state", {
-        "optim": (
-            "adamw_torch", "adamw_torch_fused", "adamw_torch_npu_fused", "adamw_torch_xla", "adamw_apex_fused",
-            "adamw_hf", "paged_adamw_32bit",
-        ),
-        "adafactor": False, "use_adam_mini": False, "use_muon": False, "use_galore": False, "use_apollo": False,
-        "use_badam": False,
+    Group("the optimizers are those of optim", {
+        "use_adam_mini": False, "use_galore": False, "use_apollo": False, "use_badam": False,
     }),
     Group("the only loss is plain cross-entropy on labelled tokens", {
         "label_smoothing_factor": 0, "moe_aux_loss_coef": 0, "use_dft_loss": False, "use_asft_loss": False,
         "use_eaft_loss": False, "ignore_pad_token_for_loss": True,
     }),
-    Group("NEFTune is not supported", {"neftune_noise_alpha": 0}),
-    Group("PiSSA is not supported", {"pissa_init": False, "pissa_convert": False}),
     Group("LoRA+ has no separate rate for embeddings", {"loraplus_lr_embedding": 1e-6}),
     Group("changing the model's architecture is not supported", {
-        "rope_scaling": "none", "shift_attn": False, "mixture_of_depths": None, "use_llama_pro": False,
+        "shift_attn": False, "mixture_of_depths": None, "use_llama_pro": False,
     }),
-    Group("changing the tokenizer is not supported", {
-        "add_tokens": None, "add_special_tokens": None, "new_special_tokens_config": None, "resize_vocab": False,
-        "split_special_tokens": False,
+    Group("tokens can only be added, by add_tokens and add_special_tokens", {
+        "new_special_tokens_config": None, "init_special_tokens": "noise_init", "split_special_tokens": False,
     }),
     Group("the tool syntax is the template's; choose another template", {"tool_format": None}),
     Group("give the adapter's own folder in adapter_name_or_path", {"adapter_folder": None}),
@@ -135,17 +134,16 @@ REFUSED = (
         "group_by_length": False, "sortish_sampler": False, "train_sampling_strategy": "random",
     }),
     Group("a resumed run always continues at the sample where it stopped", {"ignore_data_skip": False}),
-    Group("choosing a best checkpoint and stopping early are not supported", {
-        "load_best_model_at_end": False, "early_stopping_steps": None,
-    }),
-    Group("prediction is not supported", {"do_predict": False, "predict_with_generate": False}),
+    Group("beam search is not supported", {"num_beams": 1, "eval_num_beams": 1, "generation_num_beams": 1}),
     Group("it belongs to LLaMA-Factory's retired benchmark command", {
         "task": None, "task_dir": None, "lang": None, "n_shot": None, "save_dir": None, "download_mode": None,
     }),
     Group("training takes per_device_train_batch_size", {"batch_size": None}),
-    Group("export is not supported", {"export_dir": None}),
+    Group("exports are 16-bit safetensors, or GGUF with export_format: gguf", {
+        "export_quantization_bit": "none", "export_legacy_format": False,
+    }),
     Group("other training back ends are not supported", {
-        "engine": "fsdp", "use_kt": False, "use_mca": False, "use_megatron_bridge": False, "use_hyper_parallel": False,
+        "use_kt": False, "use_mca": False, "use_megatron_bridge": False, "use_hyper_parallel": False,
     }),
 )
 
@@ -174,11 +172,10 @@ NO_EFFECT = (
         "per_device_eval_batch_size": 8, "eval_accumulation_steps": None, "eval_delay": 0,
         "prediction_loss_only": (True, False), "eval_do_concat_batches": True, "eval_use_gather_object": False,
         "batch_eval_metrics": False, "include_for_metrics": None, "include_inputs_for_metrics": False,
-        "use_legacy_prediction_loop": False, "compute_accuracy": False, "metric_for_best_model": None,
-        "greater_is_better": False,
+        "use_legacy_prediction_loop": False,
     }),
     Group("Devices and processes are set up without it.", {
-        "local_rank": (-1, 0), "ddp_timeout": 1800, "ddp_backend": None, "ddp_find_unused_parameters": False,
+        "local_rank": (-1, 0), "ddp_backend": None, "ddp_find_unused_parameters": False,
         "ddp_bucket_cap_mb": None, "ddp_broadcast_buffers": False, "ddp_static_graph": False, "xpu_backend": None,
         "sharded_ddp": None, "fsdp_min_num_params": 0, "fsdp_transformer_layer_cls_to_wrap": None,
         "accelerator_config": None, "parallelism_config": None, "tp_size": (0, 1), "mp_parameters": None,
@@ -212,11 +209,9 @@ NO_EFFECT = (
         "push_to_hub_organization": None, "push_to_hub_token": None, "use_auth_token": (True, False),
         "om_hub_token": None,
     }),
-    Group("It steers generation, which training does not do.", {
-        "do_sample": True, "temperature": 0.95, "top_p": 0.7, "top_k": 50, "num_beams": 1, "max_length": 1024,
-        "max_new_tokens": 1024, "repetition_penalty": 1, "length_penalty": 1, "skip_special_tokens": True,
-        "eval_num_beams": None, "generation_max_length": None, "generation_num_beams": None,
-        "generation_config": None, "infer_backend": "huggingface", "infer_dtype": "auto", "vllm_maxlen": 4096,
+    Group("There is one generation engine, and `max_new_tokens` limits an answer.", {
+        "max_length": 1024, "length_penalty": 1, "generation_max_length": None, "generation_config": None,
+        "infer_backend": "huggingface", "vllm_maxlen": 4096,
         "vllm_gpu_util": 0.7, "vllm_enforce_eager": False, "vllm_max_lora_rank": 32, "vllm_config": None,
         "sglang_maxlen": 4096, "sglang_mem_fraction": 0.7, "sglang_tp_size": -1, "sglang_config": None,
         "sglang_lora_backend": "triton",
@@ -228,13 +223,12 @@ NO_EFFECT = (
         "reward_model_adapters": None, "reward_model_quantization_bit": None, "reward_model_type": "lora",
         "ppo_buffer_size": 1, "ppo_epochs": 4, "ppo_target": 6, "ppo_score_norm": False, "ppo_whiten_rewards": False,
     }),
-    Group("It belongs to `quantization_bit`.", {
-        "quantization_method": ("bnb", "bitsandbytes"), "quantization_type": "nf4", "double_quantization": True,
+    Group("The model goes on one device.", {
         "quantization_device_map": None,
     }),
-    Group("It belongs to `export_dir`.", {
-        "export_size": 5, "export_device": "cpu", "export_legacy_format": False, "export_hub_model_id": None,
-        "export_quantization_bit": None, "export_quantization_dataset": None, "export_quantization_nsamples": 128,
+    Group("An export is merged on the CPU, and is neither uploaded nor calibrated.", {
+        "export_device": ("cpu", "auto"), "export_hub_model_id": None,
+        "export_quantization_dataset": None, "export_quantization_nsamples": 128,
         "export_quantization_maxlen": 1024,
     }),
     Group("It belongs to another optimizer.", {
@@ -263,9 +257,12 @@ NO_EFFECT = (
         "extra_config": None,
     }),
     Group("It only adjusts a feature that is off or refused.", {
-        "media_dir": None, "oft_rank": 0, "oft_block_size": 32, "oft_target": "all", "module_dropout": 0,
-        "pissa_iter": 16, "init_special_tokens": "noise_init", "asft_alpha": 0.1, "eaft_alpha": 1,
+        "oft_rank": 0, "oft_block_size": 32, "oft_target": "all", "module_dropout": 0,
+        "asft_alpha": 0.1, "eaft_alpha": 1,
         "fp8_backend": "auto", "fp8_enable_fsdp_float8_all_gather": False,
+    }),
+    Group("The model decides it, or the result always is so.", {
+        "visual_inputs": (True, False), "pissa_convert": (True, False),
     }),
     Group("The tool that had it ignored it, or read it from the model.", {
         "lora_weight_path": None, "num_hidden_layers": None, "compute_dtype": None,

@@ -1,5 +1,6 @@
 """Says in today's keys what FastChat and older releases of LLaMA-Factory said in theirs."""
 
+from tunewright.recipe.catalogue import OPTIMIZERS
 from tunewright.recipe.draft import Draft, same
 from tunewright.recipe.settings import FIELDS
 
@@ -12,6 +13,7 @@ _LONGEST_SIDE = 2048  # 0.9.0 gave a side and 0.9.1 an area, under one name
 def translate(draft: Draft) -> None:
     _fastchat(draft)
     _old_keys(draft)
+    _optimizer(draft)
     _what_to_run(draft)
 
 
@@ -60,13 +62,22 @@ def _old_keys(draft: Draft) -> None:
             values.setdefault(f"{medium}_max_pixels", size**2 if size <= _LONGEST_SIDE else size)
     if draft.take("train_mm_proj_only", bool):
         values.update(freeze_vision_tower=True, freeze_language_model=True, freeze_multi_modal_projector=False)
-    if draft.take("pure_bf16", bool):
+    if draft.peek("pure_bf16", bool):
         values["bf16"] = True
-        draft.notes.append(f"{draft.name('pure_bf16')} is read as bf16: trainable weights stay in fp32.")
     if (seed := draft.take("data_seed", int)) is not None and not same(
         seed, values.get("seed", FIELDS["seed"].default)
     ):
         draft.refuse("data_seed", seed, "seed orders the data; set that instead")
+
+
+def _optimizer(draft: Draft) -> None:
+    values = draft.values
+    for ours, theirs in OPTIMIZERS.items():
+        if any(same(values.get("optim"), name) for name in theirs):
+            values["optim"] = ours
+    for switch, name in ("adafactor", "adafactor"), ("use_muon", "muon"):
+        if draft.take(switch, bool):
+            values["optim"] = name
 
 
 def _what_to_run(draft: Draft) -> None:
@@ -79,7 +90,6 @@ def _what_to_run(draft: Draft) -> None:
         # With an adapter, `do_eval` alone is how LLaMA-Factory users score a finished run.
         can_train_first = "dataset" in values and has_eval_data and "adapter_name_or_path" not in values
         trains = during_training or not (predicts or (evaluates and not can_train_first))
-    if not trains:
-        draft.refuse("do_train", False, "runs that only evaluate or predict are not supported; set it to true")
-        if (predicts or evaluates) and "dataset" in values and not has_eval_data:
-            draft.derive("eval_dataset", values.pop("dataset"), origin="dataset")
+    values["do_train"] = bool(trains)
+    if not trains and (predicts or evaluates) and "dataset" in values and not has_eval_data:
+        draft.derive("eval_dataset", values.pop("dataset"), origin="dataset")

@@ -8,6 +8,7 @@ from pydantic import SecretStr, ValidationInfo, field_validator, model_validator
 
 from tunewright.errors import RecipeError
 from tunewright.recipe.documents import write_yaml
+from tunewright.recipe.inference import ExportSettings, GenerationSettings
 from tunewright.recipe.schedules import ScheduleName, checked_arguments
 from tunewright.recipe.section import (
     CountOrFraction,
@@ -32,6 +33,23 @@ class ModelSettings(Section):
     hf_hub_token: SecretStr | None = setting(None, "Hugging Face access token. Never logged or saved.")
     ms_hub_token: SecretStr | None = setting(None, "ModelScope access token. Never logged or saved.")
     train_from_scratch: bool = setting(False, "Take only the architecture, and start from random weights.")
+    quantization_bit: Literal[4, 8] | None = setting(None, "QLoRA: hold the frozen weights in 4 or 8 bits.")
+    quantization_type: Literal["nf4", "fp4"] = setting("nf4", "The 4-bit number format.")
+    double_quantization: bool = setting(True, "Quantise the 4-bit scales too.")
+    rope_scaling: Literal["none", "linear", "dynamic", "yarn", "llama3"] = setting(
+        "none", "Stretch the model's positions to reach `cutoff_len`."
+    )
+    add_tokens: Names = setting((), "New ordinary tokens.")
+    add_special_tokens: Names = setting((), "New special tokens.")
+    resize_vocab: bool = setting(False, "Grow the embeddings to the tokenizer's size, as new tokens do anyway.")
+
+    @field_validator("quantization_bit", mode="before")
+    @classmethod
+    def _bits_as_a_number(cls, bits: Any) -> Any:
+        return {"4": 4, "8": 8, "none": None}.get(str(bits).lower(), bits)
+
+    def idle_keys(self) -> list[str]:
+        return [] if self.quantization_bit == 4 else ["quantization_type", "double_quantization"]
 
 
 class TuningSettings(Section):
@@ -46,6 +64,11 @@ class TuningSettings(Section):
     additional_target: Names = setting((), "Modules trained and saved whole beside the adapter.")
     use_rslora: bool = setting(False, "Scale the adapter by alpha / sqrt(rank).")
     use_dora: bool = setting(False, "Learn each weight's magnitude apart from its direction (DoRA).")
+    pissa_init: bool = setting(False, "Start the adapter from the weights' principal components (PiSSA).")
+    pissa_iter: int = setting(16, "Iterations of PiSSA's fast SVD; -1 is the exact one.", ge=-1)
+    freeze_vision_tower: bool = setting(True, "Leave the vision tower as it is.")
+    freeze_multi_modal_projector: bool = setting(True, "Leave the layers between tower and language model as they are.")
+    freeze_language_model: bool = setting(False, "Leave the language model as it is.")
     freeze_trainable_layers: int = setting(2, "Freeze tuning trains the last n layers; negative: the first n.")
     freeze_trainable_modules: Names = setting(("all",), "Parts of those layers that train, such as `mlp`.")
     freeze_extra_modules: Names = setting((), "Modules outside the layers that train, such as `embed_tokens`.")
@@ -62,13 +85,17 @@ class TuningSettings(Section):
 
     def idle_keys(self) -> list[str]:
         methods = {key: "freeze" if key.startswith("freeze_") else "lora" for key in type(self).model_fields}
-        return [key for key, method in methods.items() if key != "finetuning_type" and method != self.finetuning_type]
+        always = ("finetuning_type", "freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model")
+        return [key for key, method in methods.items() if key not in always and method != self.finetuning_type]
 
 
 class DataSettings(Section):
     dataset: Locations = setting((), "Training data: names in `dataset_info.json`, or paths of files.")
     eval_dataset: Locations = setting((), "Evaluation data, named in the same way.")
     dataset_dir: Location = setting("data", "The folder that holds `dataset_info.json`.")
+    media_dir: Location | None = setting(
+        None, "The folder that images' and videos' paths start from. Unset: the data's."
+    )
     max_samples: int | None = setting(None, "Use only the first n rows of each data set.", ge=1)
     val_size: CountOrFraction = setting(0.0, "Rows held out for evaluation: a count, or a fraction under 1.", ge=0)
     eval_on_each_dataset: bool = setting(False, "Report each evaluation set's loss separately.")
@@ -112,6 +139,12 @@ class EncodingSettings(Section):
     default_system: str | None = setting(None, "System text for rows that have none.")
     enable_thinking: bool | None = setting(True, "Train reasoning (true), strip it (false), or follow each row (null).")
     preserve_thinking: bool = setting(False, "Keep the reasoning of earlier turns in the context.")
+    image_max_pixels: int = setting(589824, "Larger images are scaled down to this area.", ge=1)
+    image_min_pixels: int = setting(1024, "Smaller images are scaled up to this area.", ge=1)
+    video_max_pixels: int = setting(65536, "Larger frames are scaled down to this area.", ge=1)
+    video_min_pixels: int = setting(256, "Smaller frames are scaled up to this area.", ge=1)
+    video_fps: float = setting(2.0, "Frames taken from each second of a video.", gt=0)
+    video_maxlen: int = setting(128, "Most frames taken from a video.", ge=1)
 
     @model_validator(mode="after")
     def _check_masks(self) -> "EncodingSettings":
@@ -142,7 +175,8 @@ class ScheduleSettings(Section):
 
 
 class OptimizerSettings(Section):
-    learning_rate: float = setting(5e-5, "AdamW's peak rate.", ge=0)
+    optim: Literal["adamw", "adamw_8bit", "adafactor", "muon"] = setting("adamw", "The optimizer.")
+    learning_rate: float = setting(5e-5, "The peak rate.", ge=0)
     lr_scheduler_type: ScheduleName = setting("linear", "How the rate moves after the warm-up.")
     lr_scheduler_kwargs: dict[str, Any] = setting({}, "The schedule's own arguments, as in transformers.")
     warmup_ratio: float = setting(0.0, "Share of the run spent warming up.", ge=0, le=1)
@@ -153,6 +187,8 @@ class OptimizerSettings(Section):
     adam_beta2: float = setting(0.999, "Decay of the squared gradient's running mean.", ge=0, lt=1)
     adam_epsilon: float = setting(1e-8, "Added to AdamW's denominator.", gt=0)
     loraplus_lr_ratio: float | None = setting(None, "LoRA+: the rate of the B matrices over that of A.", gt=0)
+    neftune_noise_alpha: float = setting(0.0, "NEFTune: the scale of the noise added to embeddings.", ge=0)
+    pure_bf16: bool = setting(False, "Keep trainable weights and optimizer state in bf16, with no fp32 copy.")
 
     def warmup(self, total_steps: int) -> int:
         """The warm-up's length in steps."""
@@ -201,6 +237,11 @@ class ComputeSettings(Section):
         "auto", "Split gradients and optimizer state (`zero2`), or weights too (`zero3`), across devices."
     )
     offload: Literal["none", "optimizer", "all"] = setting("none", "Keep optimizer state, or weights too, on the host.")
+    engine: Literal["fsdp", "deepspeed"] = setting("fsdp", "What shards the model: torch's FSDP2, or DeepSpeed.")
+    deepspeed_options: dict[str, Any] = setting({}, "What only `engine: deepspeed` reads. Taken from `deepspeed`.")
+    loss_scale: float | None = setting(None, "fp16's first loss scale. Unset: 65536.", gt=0)
+    loss_scale_window: int = setting(2000, "Steps without overflow after which the scale doubles; 0 is never.", ge=0)
+    ddp_timeout: int = setting(1800, "Seconds that a rank waits for the others within a step, up to 1800.", ge=1)
 
     @property
     def recompute(self) -> bool | None:
@@ -231,6 +272,14 @@ class OutputSettings(Section):
     eval_steps: CountOrFraction | None = setting(None, "Likewise for evaluation. Unset: `logging_steps`.", gt=0)
     eval_on_start: bool = setting(False, "Evaluate before the first step.")
     do_eval: bool = setting(False, "Evaluate at the end. Any `eval_strategy` turns it on.")
+    compute_accuracy: bool = setting(False, "Evaluation also reports the share of tokens predicted exactly.")
+    load_best_model_at_end: bool = setting(False, "Save the checkpoint that evaluated best as the result.")
+    metric_for_best_model: str = setting("eval_loss", "The metric that picks the best checkpoint and stops early.")
+    greater_is_better: bool | None = setting(None, "Of that metric. Unset: unless it is a loss or a perplexity.")
+    early_stopping_steps: OptionalLimit = setting(None, "Stop after this many evaluations without a new best.")
+    do_train: bool = setting(True, "Train. Unset: true, unless the recipe only evaluates or predicts.")
+    do_predict: bool = setting(False, "Generate answers for the evaluation data at the end, and score them.")
+    predict_with_generate: bool = setting(False, "With `do_eval`, the same as `do_predict`.")
     plot_loss: bool = setting(False, "Draw `training_loss.png`.")
     report_to: Names = setting((), "`tensorboard` or `none`. Other trackers are noted and left out.")
     logging_dir: OptionalPath = setting(None, "Where TensorBoard's files go, if not under `output_dir`.")
@@ -258,6 +307,8 @@ class Recipe(Section):
     optimizer: OptimizerSettings = OptimizerSettings()
     compute: ComputeSettings = ComputeSettings()
     output: OutputSettings = OutputSettings()
+    generation: GenerationSettings = GenerationSettings()
+    export: ExportSettings = ExportSettings()
     notes: tuple[str, ...] = ()
     refusals: tuple[Refusal, ...] = ()
 
@@ -284,7 +335,22 @@ class Recipe(Section):
         model, data, output, schedule = self.model.model_name_or_path, self.data, self.output, self.schedule
         asker = "eval_strategy" if output.eval_strategy != "no" else "do_eval" if output.do_eval else "eval_on_start"
         rules = {
-            "dataset is missing: give a name from dataset_info.json, or the path of a file": not data.dataset,
+            "dataset is missing: give a name from dataset_info.json, or the path of a file": (
+                output.do_train and not data.dataset
+            ),
+            "do_train is false, and neither do_eval nor do_predict is true: there is nothing to do": not (
+                output.do_train or output.do_eval or output.do_predict
+            ),
+            "export_dir belongs to `tunewright export`: run that, or remove the key": self.export.export_dir,
+            "quantization_bit freezes the weights that it holds: use finetuning_type: lora": (
+                self.model.quantization_bit and self.tuning.finetuning_type != "lora" and output.do_train
+            ),
+            "do_predict has no data: set val_size or eval_dataset": (
+                output.do_predict and not (data.val_size or data.eval_dataset)
+            ),
+            "load_best_model_at_end and early_stopping_steps compare evaluations: set eval_strategy": (
+                (output.load_best_model_at_end or output.early_stopping_steps) and output.eval_strategy == "no"
+            ),
             "output_dir is missing: give a folder for the result": not output.output_dir,
             "output_dir is the base model's own folder: choose another": (
                 output.output_dir and isdir(model) and realpath(output.output_dir) == realpath(model)  # noqa: PTH112
@@ -300,7 +366,7 @@ class Recipe(Section):
 
     def resolved(self) -> dict[str, Any]:
         """Every setting under today's name, without secrets: itself a recipe, which reads back equal."""
-        values: dict[str, Any] = {"do_train": True}
+        values: dict[str, Any] = {}
         for name in SECTIONS:
             values |= getattr(self, name).model_dump(mode="json", exclude=SECRET_KEYS)
         return values | {refusal.key: refusal.value for refusal in self.refusals}

@@ -26,7 +26,7 @@ class _Witness(TorchDispatchMode):
 @contextmanager
 def blaming_the_operator(chip: str) -> Iterator[None]:
     """Slow, so for a second try at something small that has already failed."""
-    witness = _Witness()  # type: ignore[no-untyped-call]
+    witness = _Witness()
     try:
         with witness:
             yield
@@ -35,6 +35,6 @@ def blaming_the_operator(chip: str) -> Iterator[None]:
             raise
         detail = " ".join(str(error).split())[:300]
         raise DeviceError(
-            f"{chip} cannot run the operator {witness.operator}, and training has no other way to compute it.\n{detail}",
-            "Run `tunewright doctor` to check the torch build and the vendor's kernels, or use a card made for training.",
+            f"{chip} cannot run the operator {witness.operator}, which training cannot do without.\n{detail}",
+            "Run `tunewright doctor` to check torch and the vendor's kernels, or use a card made for training.",
         ) from error

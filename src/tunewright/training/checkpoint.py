@@ -47,7 +47,8 @@ class Checkpoint:
                 )
         optimizer.load_moments(moments)
         if self.manifest.loss_scaler:
-            optimizer.scaler.load_state_dict(self.manifest.loss_scaler)
+            # Another vendor's scaler may have keys that the saved one lacks.
+            optimizer.scaler.load_state_dict(optimizer.scaler.state_dict() | self.manifest.loss_scaler)
 
 
 def seal(folder: Path, record: RunRecord, history: History, optimizer: Optimizer, resumable: bool) -> None:

@@ -1,8 +1,5 @@
 """AdamW with its schedule, clipping and loss scaling."""
 
-import re
-from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,23 +9,15 @@ from tunewright.devices import Device
 from tunewright.errors import RecipeError
 from tunewright.models.anatomy import trainable_parameters
 from tunewright.recipe.settings import OptimizerSettings
-
-# transformers' Trainer spares these from weight decay, so recipes assume it.
-UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
+from tunewright.training.update_rules import make_update_rule
 
 
 class Optimizer:
     def __init__(self, model: nn.Module, settings: OptimizerSettings, steps: int, device: Device, fp16: bool) -> None:
         self.parameters, self._settings = trainable_parameters(model), settings
         self.scaler = device.loss_scaler(enabled=fp16)
-        self._adamw = torch.optim.AdamW(
-            _groups(model, self.parameters, settings),
-            lr=settings.learning_rate,
-            betas=(settings.adam_beta1, settings.adam_beta2),
-            eps=settings.adam_epsilon,
-            fused=device.fused_optimizer,
-            foreach=False,  # it would copy every second moment at once
-        )
+        self._saturates = device.saturates
+        self._adamw = make_update_rule(model, self.parameters, settings, device.fused_optimizer)
         try:
             name, arguments = settings.lr_scheduler_type, settings.scheduler_arguments(steps)
             self._schedule = get_scheduler(name, self._adamw, settings.warmup(steps), steps, arguments).lr_lambdas[0]
@@ -41,7 +30,7 @@ class Optimizer:
         return self._settings.learning_rate * float(self._schedule(step))
 
     def backward(self, loss: Tensor) -> None:
-        self.scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+        self.scaler.scale(loss).backward()
 
     def step(self, step: int) -> Tensor:
         """Updates the weights, unless fp16 overflowed, and returns the gradient's norm before clipping."""
@@ -52,8 +41,11 @@ class Optimizer:
             nn.utils.clip_grads_with_norm_(parameters, self._settings.max_grad_norm, norm)
         for group in self._adamw.param_groups:
             group["lr"] = self.rate(step) * group["rate_ratio"]
+        scale = self.scaler.get_scale() if self._saturates else None
         self.scaler.step(self._adamw)
         self.scaler.update()
+        if scale is not None and self.scaler.get_scale() < scale:
+            norm = torch.tensor(torch.inf).to(norm.device)  # such a chip can hold an infinity, but never computes one
         self.clear()
         return norm
 
@@ -81,13 +73,3 @@ class Optimizer:
         kinds = "step", "exp_avg", "exp_avg_sq"
         state = {index: {kind: moments[f"{name}/{kind}"] for kind in kinds} for index, name in enumerate(ordered)}
         self._adamw.load_state_dict({"state": state, "param_groups": self._adamw.state_dict()["param_groups"]})
-
-
-def _groups(model: nn.Module, parameters: dict[str, nn.Parameter], settings: OptimizerSettings) -> list[dict[str, Any]]:
-    groups = defaultdict(list)
-    for name, parameter in parameters.items():
-        in_norm = isinstance(model.get_submodule(name.rpartition(".")[0]), nn.LayerNorm)
-        decay = 0.0 if in_norm or UNDECAYED.search(name.lower()) else settings.weight_decay
-        ratio = settings.loraplus_lr_ratio if settings.loraplus_lr_ratio and ".lora_B." in name else 1.0
-        groups[decay, ratio].append(parameter)
-    return [{"params": group, "weight_decay": decay, "rate_ratio": ratio} for (decay, ratio), group in groups.items()]

@@ -63,8 +63,9 @@ class RunFolder:
         if found and found.learns == learns and not (found.finished and overwrite):
             self.record = found
         elif found and not (overwrite or continues):
+            changed = differences(found.learns, learns) or "it began at another checkpoint"
             raise RecipeError(
-                f"output_dir: {path} holds a different run ({differences(found.learns, learns) or 'it began elsewhere'}).",
+                f"output_dir: {path} holds a different run ({changed}).",
                 "Choose another output_dir, or set overwrite_output_dir: true to replace it.",
             )
         elif not (found or overwrite) and (
@@ -72,7 +73,7 @@ class RunFolder:
         ):
             raise RecipeError(
                 f"output_dir: {path} holds {weights[0].name}, which another program wrote.",
-                f"Choose another output_dir, or set overwrite_output_dir: true to move what is in the way to {SET_ASIDE}/.",
+                f"Choose another output_dir, or set overwrite_output_dir: true to move such files to {SET_ASIDE}/.",
             )
 
     @contextmanager

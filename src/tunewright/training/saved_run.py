@@ -42,7 +42,7 @@ class SavedRun:
         kept = int(max(0, min(to_come, most)))
         if (needed := weights + kept * checkpoint) > (free := shutil.disk_usage(self.folder.path).free):
             raise RecipeError(
-                f"output_dir: {self.folder.path} has {gib(free)} free, and the result and {kept} checkpoints need {gib(needed)}.",
+                f"output_dir: the result and {kept} checkpoints need {gib(needed)}, and {gib(free)} is free.",
                 "Free some space, choose another disk, or set save_total_limit or a larger save_steps.",
             )
 

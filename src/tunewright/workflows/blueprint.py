@@ -30,7 +30,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def working_device(use_cpu: bool) -> Device:
     """A card that is present but unusable stops the run: falling to the CPU would only look like slowness."""
     if not use_cpu and (fault := unusable_card(describe_torch(torch), language(None))):
-        raise DeviceError(fault.cause, fault.remedy)
+        raise DeviceError(fault.cause, f"{fault.remedy}\nTo train on the CPU instead, set use_cpu: true.")
     return open_device(use_cpu)
 
 

@@ -48,7 +48,7 @@ def main() -> None:
         )
 
     def step(method: str) -> None:
-        tune = partial(tune_structure, settings=TuningSettings(finetuning_type=method), adapters=())
+        tune = partial(tune_structure, settings=TuningSettings.model_validate({"finetuning_type": method}), adapters=())
         Rehearsal(config, model, tune).passes_with(Route.FUSED, device, dtype, plain)
 
     for method in "lora", "full":

@@ -15,11 +15,10 @@ from tunewright.data import prepare_data
 from tunewright.data.encoding import Encoder, load_encoder
 from tunewright.devices import Device
 from tunewright.errors import RecipeError
-from tunewright.hub import model_folder
-from tunewright.models.loading import place, pretrained_model, random_model
+from tunewright.models.assembly import assemble
+from tunewright.models.loading import place
 from tunewright.models.scorer import Scorer
-from tunewright.models.storage import load_adapter_weights, save_model
-from tunewright.models.tuning import tune
+from tunewright.models.storage import save_model
 from tunewright.objectives.sft import NextToken
 from tunewright.ops.compiled import compiled_kernels
 from tunewright.ops.twin_check import TwinCheck
@@ -104,24 +103,10 @@ class _TrainingJob:
         return {name: kernel for name, kernel in kernels.items() if used.get(name, route is Route.FUSED)}
 
     def _load(self, encoder: Encoder) -> nn.Module:
-        recipe, config, origin = self.recipe, self.blueprint.config, self.origin
-        method = recipe.tuning.finetuning_type
-        # Weights that will be trained must not pass through a narrower dtype on their way to fp32.
-        exact = method == "full" or (method == "freeze" and (origin or config.dtype == torch.float32))
-        dtype = torch.float32 if exact else self.dtype
-        torch.manual_seed(recipe.schedule.seed)
-        if origin and method != "lora":
-            model = pretrained_model(origin.path, config, dtype)
-        elif recipe.model.train_from_scratch:
-            model = random_model(config, dtype)
-        else:
-            model = pretrained_model(model_folder(recipe.model, weights=True), config, dtype)
-        torch.manual_seed(recipe.schedule.seed)
-        model = tune(model, recipe.tuning, self.blueprint.adapters, encoder.frame_token_ids)
-        if origin and method == "lora":
-            load_adapter_weights(model, origin.path)
+        blueprint, checkpoint = self.blueprint, self.origin.path if self.origin else None
+        model = assemble(self.recipe, blueprint.config, blueprint.adapters, encoder, self.dtype, checkpoint)
         place(model, self.device.torch_device, self.dtype)
-        return model.train()
+        return model
 
     def _stepper(self, model: nn.Module, plan: Plan) -> Stepper:
         optimizer = Optimizer(model, self.recipe.optimizer, self.order.steps, self.device, self.dtype == torch.float16)

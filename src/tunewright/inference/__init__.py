@@ -1,0 +1,1 @@
+"""Using a trained model: generation, prediction and its metrics, export, and the HTTP server."""
