@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tunewright.workflows.train import TrainResult
 
 __version__ = "0.1.0"
-__all__ = ["DataError", "DeviceError", "RecipeError", "TrainingError", "TunewrightError", "plan", "train"]
+__all__ = ["DataError", "DeviceError", "RecipeError", "TrainingError", "TunewrightError", "evaluate", "plan", "train"]
 
 
 def train(recipe: str | PathLike[str] | Mapping[str, Any], **overrides: Any) -> TrainResult:
@@ -43,3 +43,13 @@ def plan(
     from tunewright.workflows.plan import plan
 
     return plan(admitted, device, devices)
+
+
+def evaluate(recipe: str | PathLike[str] | Mapping[str, Any], **overrides: Any) -> dict[str, float]:
+    """Loss, perplexity and token accuracy of the tuned model on the evaluation data."""
+    from tunewright.workflows.opening import open_recipe
+
+    opened = open_recipe(recipe, **overrides)
+    from tunewright.workflows.evaluate import evaluate
+
+    return evaluate(opened)

@@ -80,6 +80,20 @@ def data(
         show_data(session.output, inspect_data(recipe, dump))
 
 
+@app.command("eval", context_settings=TAKES_RECIPE)
+def evaluate(words: RecipeWords) -> None:
+    """Report the tuned model's loss, perplexity and token accuracy."""
+    from tunewright.cli.session import Session
+    from tunewright.workflows.opening import open_recipe
+
+    with Session() as session:
+        recipe = open_recipe(words)
+        with session.importing():
+            from tunewright.workflows.evaluate import evaluate
+        for name, value in evaluate(recipe).items():
+            session.output.print(f"{name}: {value:.6g}")
+
+
 @app.command()
 def doctor(
     log: Annotated[str | None, typer.Argument(help="A log from any trainer, or - for standard input.")] = None,
