@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +22,7 @@ EXAMPLES = 3
 SHARING_TOKENS = 100_000  # how many the estimate of shared prefixes looks at
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     name: str
     samples: int
     tokens: int
@@ -30,15 +30,13 @@ class Split:
     longest: int
 
 
-@dataclass(frozen=True)
-class Bar:
+class Bar(NamedTuple):
     shortest: int
     longest: int
     samples: int
 
 
-@dataclass(frozen=True)
-class Example:
+class Example(NamedTuple):
     title: str
     pieces: list[str]  # the text of each token
     labelled: list[bool]

@@ -39,6 +39,8 @@ def ordered_map(
     context = multiprocessing.get_context("fork")
     pipes: list[Connection] = []
     processes = []
+    # Collections that walk all of torch and transformers would cost a seventh of the time, and copy their pages.
+    gc.freeze()
     try:
         for _ in range(min(workers, len(first))):
             ours, theirs = context.Pipe()
@@ -52,6 +54,7 @@ def ordered_map(
             "A tokenizing process died, most likely for lack of memory.", "Lower preprocessing_num_workers."
         ) from None
     finally:
+        gc.unfreeze()
         for process in processes:
             if process.pid:
                 process.kill()
@@ -90,8 +93,6 @@ def _serve(function: Callable[[Any], Any], pipe: Connection, parent_ends: list[C
         end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the processes already fill the cores
-    # Collections that walk everything inherited from the parent would cost a seventh of the time, and copy its pages.
-    gc.freeze()
     gc.set_threshold(100_000)
     try:
         while True:
