@@ -21,10 +21,21 @@ def text_config(model: nn.Module) -> PreTrainedConfig:
     return unwrap(model).config.get_text_config(decoder=True)
 
 
+def vision_tower(model: nn.Module) -> AnyModule | None:
+    inner = unwrap(model)
+    if getattr(getattr(inner, "config", None), "vision_config", None) is None:
+        return None
+    tower = inner.get_encoder("image")
+    return None if tower in (inner, inner.base_model) else tower
+
+
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
-    """The largest stack of layers, which in a model with a vision tower is the language model's."""
-    stacks: list[AnyModule] = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(stacks, key=count_parameters))
+    return largest_stack(model if vision_tower(model) is None else unwrap(model).get_decoder())
+
+
+def largest_stack(module: nn.Module) -> list[nn.Module]:
+    stacks: list[AnyModule] = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
+    return list(max(stacks, key=count_parameters, default=[]))
 
 
 def count_parameters(module: nn.Module) -> int:
