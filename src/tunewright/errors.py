@@ -31,3 +31,11 @@ class DeviceError(TunewrightError):
 
 class TrainingError(TunewrightError):
     """The run began and cannot go on."""
+
+
+class RankOutOfMemory(DeviceError):
+    """One of several ranks ran out of memory. They cannot redo a step, but the launcher can restart them."""
+
+
+class PeerFailure(TrainingError):
+    """This rank stops only because another has failed."""

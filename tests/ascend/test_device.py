@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tunewright.devices import CpuDevice, open_device
-from tunewright.devices.ascend import AscendDevice, ascend_available
+from tunewright.devices.ascend import AscendDevice, ascend_cards
 from tunewright.errors import DeviceError
 
 ALL_KERNELS = {"attention", "rms_norm", "rope", "swiglu"}
@@ -23,14 +23,14 @@ def test_an_ascend_card_is_opened_unless_the_cpu_is_asked_for(install):
 
 def test_without_torch_npu_there_is_no_card(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
-    assert not ascend_available()
+    assert not ascend_cards()
 
 
 def test_a_torch_npu_that_does_not_load_is_no_reason_to_use_the_cpu(tmp_path, monkeypatch):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file\\nmore')")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(DeviceError, match=r"does not load: libhccl\.so: .*file\nRun `tunewright doctor`"):
-        ascend_available()
+        ascend_cards()
 
 
 def test_a_card_that_does_not_start_is_explained(install):
@@ -89,7 +89,7 @@ def test_the_users_variables_stand(install, variable):
 def test_memory_and_uploads(install):
     install("A2")
     device = AscendDevice()
-    assert (device.count, device.card.memory_bytes) == (4, 32 * 2**30)
+    assert (ascend_cards(), device.card.memory_bytes) == (4, 32 * 2**30)
     assert (device.free_bytes(), device.peak_bytes()) == (30 * 2**30, 2**20)
     assert device.upload(np.arange(3)).tolist() == [0, 1, 2]
 

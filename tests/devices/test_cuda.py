@@ -101,10 +101,10 @@ def test_the_cards_kernels_match_their_twins(dtype):
 def test_a_run_on_the_card_follows_the_cpus_and_never_waits_in_a_step(settings, recipe, monkeypatch, caplog):
     expected = tunewright.train(recipe | settings, precision="fp32", torch_compile=False).metrics["train_loss"]
 
-    def watched(self, samples, step, train=Stepper.train):
+    def watched(self, share, step, train=Stepper.train):
         torch.cuda.set_sync_debug_mode("error" if step else "default")
         try:
-            return train(self, samples, step)
+            return train(self, share, step)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

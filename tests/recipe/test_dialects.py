@@ -17,7 +17,7 @@ from tunewright.recipe import read_arguments, read_recipe
         ({"stage": "orpo", "orpo_beta": 0.2}, {"stage": "dpo"}),
         ({"image_resolution": 512}, {"image_max_pixels": 262144}),
         ({"image_resolution": 262144}, {"image_max_pixels": 262144}),
-        ({"lora_bf16_mode": True}, {"bf16": True}),
+        ({"lora_bf16_mode": True}, {"pure_bf16": True}),
         ({"flash_attn": True, "quantization_method": "bitsandbytes", "data_seed": 42}, {}),
         ({"q_lora": True}, {"quantization_bit": 4}),
     ],
@@ -29,7 +29,7 @@ def test_old_keys_mean_what_new_ones_do(read, old, new):
 def test_errors_use_the_name_that_was_written(fault):
     assert "lora_r should be greater than or equal to 1" in fault(lora_r=0)
     assert "cutoff_len is 100, but max_source_length makes it 1024" in fault(cutoff_len=100, max_source_length=512)
-    assert "q_lora" in fault(q_lora=True)
+    assert "q_lora" in fault(q_lora=True, quantization_bit=8)
 
 
 def test_a_fastchat_command_brings_its_own_defaults():
@@ -63,7 +63,7 @@ def test_a_fastchat_command_without_lora_flags_is_told_what_it_gets():
 )
 def test_do_train_left_out(read, keys, trains):
     recipe = read(**keys)
-    assert ("do_train" not in [refusal.key for refusal in recipe.refusals]) == trains
+    assert recipe.output.do_train == trains
     assert read_recipe(recipe.resolved()) == recipe
 
 

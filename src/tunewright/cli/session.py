@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import tempfile
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,8 +17,9 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from tunewright.errors import TunewrightError
+from tunewright.errors import PeerFailure, RankOutOfMemory, TunewrightError
 from tunewright.recipe import Recipe, read_arguments
+from tunewright.training.ranks.environment import MEETING_FOLDER, Report, is_follower
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -35,7 +37,8 @@ class _Notes(logging.Handler):
 
 def _say(label: str, colour: str, text: str) -> None:
     printable = "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
-    typer.echo(f"{typer.style(f'{label}:', fg=colour, bold=True)} {printable}", err=True)
+    # Our launcher keeps the ranks' standard error for the log.
+    typer.echo(f"{typer.style(f'{label}:', fg=colour, bold=True)} {printable}", err=MEETING_FOLDER not in os.environ)
 
 
 class Session:
@@ -47,7 +50,7 @@ class Session:
     def __enter__(self) -> "Session":
         ours = logging.getLogger("tunewright")
         ours.setLevel(logging.DEBUG)
-        ours.addHandler(_Notes(logging.INFO))
+        ours.addHandler(_Notes(logging.ERROR if is_follower() else logging.INFO))
         logging.getLogger().addHandler(self._records)
         logging.captureWarnings(True)
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -57,7 +60,7 @@ class Session:
     def output(self) -> "Console":
         from rich.console import Console
 
-        return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=is_follower())
 
     def admit(self, words: Sequence[str]) -> Recipe:
         recipe = read_arguments(words)
@@ -100,14 +103,17 @@ class Session:
         if error is None or isinstance(error, BrokenPipeError | typer.Exit | SystemExit):
             return
         logger.debug("The command failed", exc_info=error)
+        failed, code = time.time(), error.exit_code if isinstance(error, TunewrightError) else 1
         if isinstance(error, KeyboardInterrupt):
-            _say("error", "red", "Interrupted.")
-        elif isinstance(error, TunewrightError):
-            has_details = error.exit_code == 1 and error.__cause__
-            _say("error", "red", f"{error}\nThe traceback is in {self.open_log()}." if has_details else str(error))
+            message = "Interrupted."
+        elif isinstance(error, TunewrightError) and (code != 1 or not error.__cause__):
+            message = str(error)
         else:
-            _say("error", "red", f"{_explain(error)}\nThe traceback is in {self.open_log()}.")
-        raise typer.Exit(error.exit_code if isinstance(error, TunewrightError) else 1)
+            explanation = error if isinstance(error, TunewrightError) else _explain(error)
+            message = f"{explanation}\nThe traceback is in {self.open_log()}."
+        if not Report(isinstance(error, PeerFailure), failed, message, code, isinstance(error, RankOutOfMemory)).send():
+            _say("error", "red", message)
+        raise typer.Exit(code)
 
 
 def _explain(error: BaseException) -> str:

@@ -16,11 +16,10 @@ from tunewright.ops.kernels import Kernels
 class Device(ABC):
     torch_device: torch.device
     card: Card
-    count = 1  # how many of these the process can see
     fused_optimizer = False  # whether AdamW's fused kernel is right here, under a loss scaler too
     exact_fp32 = True  # false where the inputs of an fp32 product are rounded to fp16
     saturates = False  # true where an overflow is clamped, so that only the loss scaler can see it
-    collective_backend: str | None = None  # for `init_process_group`; None leaves the choice to torch
+    collective_backend = "gloo"
 
     @abstractmethod
     def free_bytes(self) -> int:

@@ -67,21 +67,21 @@ def efficient_attention(query: Tensor, key: Tensor, value: Tensor, segments: Seg
 
 
 class CudaDevice(Device):
-    fused_optimizer = True
+    fused_optimizer, collective_backend = True, "nccl"
 
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
         if "PYTORCH_ALLOC_CONF" not in os.environ:
             # Every batch has a new size, which fragments fixed segments. Read when CUDA starts, just below.
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-        self.torch_device = torch.device("cuda", torch.cuda.current_device())
-        self.count = torch.cuda.device_count()
+        self.torch_device = torch.device("cuda", index)
+        torch.cuda.set_device(self.torch_device)
         properties = torch.cuda.get_device_properties(self.torch_device)
         self.card = Card(
             name=properties.name,
             vendor="nvidia",
             memory_bytes=properties.total_memory,
             bf16=properties.major >= 8,
-            fused_attention=True,
+            fused_attention=properties.major >= 8,
             trains=True,
             matmul_flops=properties.multi_processor_count * FLOPS_PER_MULTIPROCESSOR[min(max(properties.major, 7), 9)],
         )

@@ -51,6 +51,23 @@ class MemoryModel:
     devices: int = 1
     sharding: Sharding = "none"
     offload: Offload = "none"
+    reduces_once: bool = False  # a sharded step keeps whole gradients until its last micro-batch
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.sharding != "none"
+
+    @property
+    def shards_frozen(self) -> bool:
+        return self.sharding == "zero3"
+
+    @property
+    def trainable_bytes(self) -> int:
+        return self.shape.trainable * FP32
+
+    @property
+    def optimizer_bytes(self) -> int:
+        return 2 * self.trainable_bytes
 
     def on_device(self, tokens: int, recomputed: int) -> Footprint:
         """At the peak of a micro-batch of `tokens`, with `recomputed` layers keeping only their input."""
@@ -72,9 +89,8 @@ class MemoryModel:
         runtime = self.devices * self.process_bytes
         if self.offload == "none":
             return Footprint(runtime=runtime)
-        trainable = self.shape.trainable * FP32
-        frozen = self.frozen_bytes if self.offload == "all" else 0
-        return Footprint(trainable + frozen, trainable, 2 * trainable, runtime=runtime)
+        frozen = self.frozen_bytes if self.shards_frozen else 0
+        return Footprint(self.trainable_bytes + frozen, self.trainable_bytes, self.optimizer_bytes, runtime=runtime)
 
     @property
     def _width(self) -> int:
@@ -90,18 +106,18 @@ class MemoryModel:
         return self.shape.widths.hidden * (FP32 if self.shape.trains_embedding else self._width)
 
     def _device_state(self) -> tuple[int, int, int]:
-        shape = self.shape
-        trainable = shape.trainable * FP32
-        if self.sharding == "none" and self.offload == "none":
-            return self.frozen_bytes + trainable, trainable, 2 * trainable
-        ways = 1 if self.sharding == "none" else self.devices
-        own = 0 if self.offload != "none" else trainable // ways
-        frozen = 0 if self.offload == "all" else self.frozen_bytes // ways
-        # Under stage 3, the layer at work, the one being fetched, and the embedding and head are whole.
+        """Weights, gradients and optimizer state."""
+        shape, trainable = self.shape, self.trainable_bytes
+        if not self.is_sharded:
+            return self.frozen_bytes + trainable, trainable, self.optimizer_bytes
+        share = 0 if self.offload != "none" and not self.card.is_host else 1 / self.devices
         outside = max(0, shape.parameters - shape.layers * shape.layer_parameters)
-        whole = outside + 2 * shape.layer_parameters if self.sharding == "zero3" else shape.parameters
-        unreduced = min(shape.trainable, outside + shape.layer_parameters) * FP32
-        return own + frozen + whole * self._width, own + unreduced, 2 * own
+        if self.shards_frozen:  # the embedding and head, the layer at work and the one being fetched are whole
+            weights = share * (self.frozen_bytes + trainable) + (outside + 2 * shape.layer_parameters) * self._width
+        else:
+            weights = share * trainable + shape.parameters * self._width
+        unreduced = trainable if self.reduces_once else min(trainable, (outside + shape.layer_parameters) * FP32)
+        return int(weights), int(share * trainable) + unreduced, int(share * self.optimizer_bytes)
 
     def _layer_bytes(self, tokens: int) -> int:
         """What one layer keeps of one token for the backward pass."""

@@ -67,6 +67,11 @@ class Plan:
         return max(map(self.footprint, (self.budget, self.longest)), key=lambda footprint: footprint.total)
 
     @property
+    def effort(self) -> tuple[int, int]:
+        """Plans that agree on this are equally fast."""
+        return self.budget, self.recomputed(max(self.budget, self.longest))
+
+    @property
     def fits_device(self) -> bool:
         return self.peak.total <= self.room
 
@@ -89,22 +94,27 @@ class Plan:
 
 def make_plan(shape: ModelShape, route: Route, work: Workload, machine: Machine, settings: ComputeSettings) -> Plan:
     """With `sharding: auto`, the least sharding that fits."""
-    several = machine.devices > 1
-    choices: list[Sharding] = ["none", "zero2", "zero3"] if several else ["none"]
-    if settings.sharding != "auto" and (several or settings.offload != "none"):
-        choices = [settings.sharding]
-    plans = [_plan(shape, route, work, machine, settings, sharding) for sharding in choices]
-    return next((plan for plan in plans if plan.fits), plans[-1])
+    choices: list[Sharding] = ["none", "zero2", "zero3"] if settings.sharding == "auto" else [settings.sharding]
+    if settings.offload != "none":  # what is offloaded is held in shards
+        choices = ["zero3"] if settings.offload == "all" else [one for one in choices if one != "none"] or ["zero2"]
+    elif machine.devices == 1 and settings.engine != "deepspeed":
+        choices = ["none"]
+    precision, _ = choose_precision(settings, machine.card)
+    for sharding in choices:
+        memory = MemoryModel(
+            shape, route, precision, machine.card, machine.process_bytes, machine.devices, sharding, settings.offload
+        )
+        plan, once = (_plan(one, work, machine, settings) for one in (memory, replace(memory, reduces_once=True)))
+        several_batches = work.step_tokens > plan.budget * machine.devices
+        if memory.is_sharded and several_batches and once.fits and once.effort == plan.effort:
+            return once
+        if plan.fits:
+            break
+    return plan
 
 
-def _plan(
-    shape: ModelShape, route: Route, work: Workload, machine: Machine, settings: ComputeSettings, sharding: Sharding
-) -> Plan:
-    card = machine.card
-    precision, _ = choose_precision(settings, card)
-    offload = "none" if card.is_host else settings.offload
-    memory = MemoryModel(shape, route, precision, card, machine.process_bytes, machine.devices, sharding, offload)
-
+def _plan(memory: MemoryModel, work: Workload, machine: Machine, settings: ComputeSettings) -> Plan:
+    card, shape, route = memory.card, memory.shape, memory.route
     tokens_per_second = card.matmul_flops / (4 * shape.parameters + 2 * shape.trainable)
     long_run = work.run_tokens / (UTILISATION * tokens_per_second * machine.devices) > COMPILE_REPAID_SECONDS
     compiles = machine.can_compile and (long_run if settings.torch_compile is None else settings.torch_compile)

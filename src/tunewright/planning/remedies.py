@@ -10,6 +10,7 @@ from tunewright.planning.shape import ModelShape, Route
 from tunewright.recipe.settings import ComputeSettings
 
 SHORTEST_CUTOFF = 128
+MORE_DEVICES = (2, 4, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,8 @@ class Change:
 
     def __str__(self) -> str:
         words = [f"{key}={str(value).lower()}" for key, value in self.settings.items()]
-        return " ".join(words + [f"on a card such as {self.card}"] * bool(self.card))
+        cards = f"{self.devices} cards" if self.devices > 1 else "a card" if self.card else ""
+        return " ".join(words + [f"on {cards}"] * bool(cards) + [f"such as {self.card}"] * bool(self.card))
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,12 @@ def _kinds(job: Job, has_lora: bool) -> Iterator[list[Change]]:
         yield here({"gradient_checkpointing": True, "disable_gradient_checkpointing": False})
     if job.settings.precision == "fp32":
         yield here({"precision": "auto"})
+    if not job.machine.card.is_host:
+        yield here({"offload": "optimizer"}, {"offload": "all"})
+    if job.machine.devices > 1:
+        yield here({"sharding": "zero3"})
+    if not job.machine.card.is_host:
+        yield [Change({"sharding": "auto"}, devices=count) for count in MORE_DEVICES if count > job.machine.devices]
     vendor = "nvidia" if job.machine.card.is_host else job.machine.card.vendor
     cards = sorted((card for card in CARDS if card.vendor == vendor and card.trains), key=lambda c: c.memory_bytes)
     yield [Change(card=card.name, devices=job.machine.devices) for card in cards]

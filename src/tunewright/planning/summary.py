@@ -12,6 +12,11 @@ def gib(size: int, digits: int = 1) -> str:
     return f"{size / 2**30:.{digits}f} GiB"
 
 
+def _needs(plan: Plan) -> str:
+    offloads = plan.memory.offload != "none"
+    return gib(plan.peak.total) + f", and {gib(plan.memory.on_host().total)} on the host" * offloads
+
+
 @dataclass(frozen=True)
 class PlanSummary:
     model: str
@@ -58,7 +63,7 @@ class PlanSummary:
             need, room = f"{gib(plan.memory.on_host().total)} of host memory", plan.machine.host_bytes or 0
         else:
             need, room = f"{gib(plan.peak.total)} on {plan.memory.card.name}", plan.room
-        changes = [f"  {remedy.change}  ({gib(remedy.plan.peak.total)})" for remedy in self.remedies]
+        changes = [f"  {remedy.change}  ({_needs(remedy.plan)})" for remedy in self.remedies]
         raise RecipeError(
             f"This job does not fit: it needs {need}, and {gib(room)} can be used.",
             "\n".join(["Any one of these would make it fit:", *changes]) if changes else "Choose a smaller model.",

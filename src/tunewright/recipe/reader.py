@@ -99,6 +99,15 @@ def _settle_implied(draft: Draft) -> None:
         values["do_eval"] = True
     if strategy == "steps":
         values.setdefault("eval_steps", draft.peek("logging_steps", float, FIELDS["logging_steps"].default))
+    quantised = not same(values.get("quantization_bit") or "none", "none")
+    if quantised or not same(values.get("optim", "adamw"), "adamw"):
+        if any(
+            not same(values.get(key, "none"), "none") and not same(values[key], "auto")
+            for key in ("sharding", "offload")
+        ):
+            whole = "Quantised weights" if quantised else f"The state of optim: {values['optim']}"
+            draft.notes.append(f"{whole} cannot be sharded or offloaded, so each card holds the whole model.")
+        values.update(sharding="none", offload="none", engine="fsdp", deepspeed_options={})
     if "loraplus_lr_ratio" in values and not same(values.get("finetuning_type", "lora"), "lora"):
         del values["loraplus_lr_ratio"]
         draft.ignored.append("loraplus_lr_ratio")

@@ -369,6 +369,8 @@ class Recipe(Section):
         values: dict[str, Any] = {}
         for name in SECTIONS:
             values |= getattr(self, name).model_dump(mode="json", exclude=SECRET_KEYS)
+        if "enable_thinking" not in self.encoding.model_fields_set:  # unset leaves it to the template
+            del values["enable_thinking"]
         return values | {refusal.key: refusal.value for refusal in self.refusals}
 
     def to_yaml(self) -> str:

@@ -1,6 +1,7 @@
 """Reads DeepSpeed files and `fsdp` keys into `sharding`, `offload` and the training values that they state."""
 
 import os
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ _USUAL_SECTIONS = {
     *(path.partition(".")[0] for path in (*_STATED_KEYS, *_PRECISION_KEYS, *_REFUSED_FEATURES)),
     *("train_batch_size", "steps_per_print", "wall_clock_breakdown", "zero_allow_untested_optimizer"),
 }
+_ENGINE_SECTIONS = ("zero_optimization", "aio", "communication_data_type")  # passed on under engine: deepspeed
 _FSDP_STRATEGIES = {
     "full_shard": "zero3",
     "hybrid_shard": "zero3",
@@ -107,6 +109,16 @@ def _stated(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _nested(stated: dict[str, Any], sections: tuple[str, ...]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for *parents, name in (path.split(".") for path in stated):
+        if (parents or [name])[0] in sections:
+            reduce(lambda level, parent: level.setdefault(parent, {}), parents, nested)[name] = stated[
+                ".".join([*parents, name])
+            ]
+    return nested
+
+
 class _DeepSpeedFile:
     def __init__(self, draft: Draft, config: dict[str, Any]) -> None:
         self.draft = draft
@@ -119,6 +131,7 @@ class _DeepSpeedFile:
             if path in self.stated:
                 self._derive(key, self.stated[path], path)
         self._zero()
+        self._loss_scale()
         self._optimizer()
         self._scheduler()
         self._batch()
@@ -127,9 +140,13 @@ class _DeepSpeedFile:
             is_feature = path in _REFUSED_FEATURES or (section in _REFUSED_FEATURES and path.endswith(".enabled"))
             if (is_feature and as_switch(value)) or path == "sparse_attention.mode":
                 self.refused.append(f"its {path} is not supported")
-            elif section not in _USUAL_SECTIONS:
+            elif section not in _USUAL_SECTIONS and not (section in _ENGINE_SECTIONS and self._on_deepspeed):
                 self.draft.ignored.append(f"deepspeed's {section}")
         return self.refused
+
+    @property
+    def _on_deepspeed(self) -> bool:
+        return "deepspeed_options" in self.draft.values
 
     def _is_set(self, key: str) -> bool:
         return not same(self.draft.values.get(key, "auto"), "auto")
@@ -149,10 +166,26 @@ class _DeepSpeedFile:
             device = str(zero.get(f"offload_{part}.device", "cpu" if as_switch(zero.get(old_switch)) else "none"))
             if device == "none" or stage not in stages:
                 continue
-            if device != "cpu" and same(self.draft.values.get("offload", "none"), "none"):
-                self.refused.append(f"its offload_{part} goes to {shown(device)}; set offload: {level} to use the host")
-            offload = "none" if self.refused else level
+            to_disk = device != "cpu" and "offload" not in self.draft.values  # only DeepSpeed can do that
+            if to_disk and not same(self.draft.values.setdefault("engine", "deepspeed"), "deepspeed"):
+                self.refused.append(f"its offload_{part} goes to {shown(device)}, which needs engine: deepspeed")
+            offload = level
+        if (
+            same(self.draft.values.get("engine"), "deepspeed")
+            and not {"sharding", "offload"} & self.draft.values.keys()
+        ):
+            self.draft.values["deepspeed_options"] = _nested(self.stated, _ENGINE_SECTIONS)
         _fill(self.draft, _STAGES[stage], offload)
+
+    def _loss_scale(self) -> None:
+        values, stated = self.draft.values, self.stated
+        if fixed := stated.get("fp16.loss_scale"):
+            values.setdefault("loss_scale", fixed)
+            values.setdefault("loss_scale_window", 0)
+        if isinstance(power := stated.get("fp16.initial_scale_power"), int) and 0 <= power < 64:
+            values.setdefault("loss_scale", 2**power)
+        if window := stated.get("fp16.loss_scale_window"):
+            values.setdefault("loss_scale_window", window)
 
     def _optimizer(self) -> None:
         kind = str(self.stated.get("optimizer.type", "AdamW"))

@@ -1,28 +1,29 @@
 """Checkpoints: stock weights, the optimizer's tensors in safetensors, and JSON. Loading one runs no code."""
 
 import logging
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file, save_file
-
 from tunewright.errors import RecipeError
+from tunewright.training.engines import Engine
 from tunewright.training.history import History
-from tunewright.training.optimizer import Optimizer
 from tunewright.training.run_folder import RunFolder, RunRecord, Stored, read_stored
 
 logger = logging.getLogger(__name__)
 
-MANIFEST, MOMENTS = "checkpoint.json", "optimizer.safetensors"
+MANIFEST = "checkpoint.json"
+NOT_THE_MODEL = (MANIFEST, "trainer_state.json", "optimizer*", "deepspeed", "zero_to_fp32.py")
 
 
 class Manifest(Stored):
     run: str
     learns: dict[str, Any]
     history: History
-    loss_scaler: dict[str, float | int]
-    sizes: dict[str, int]  # of the other files, so that a copy that was cut short is noticed
+    engine: str | None  # that wrote the optimizer's state, if any did
+    ranks: int
+    sizes: dict[str, int]  # of the large files, so that a copy that was cut short is noticed
 
 
 @dataclass(frozen=True)
@@ -36,30 +37,28 @@ class Checkpoint:
         for name, size in self.manifest.sizes.items():
             if not (self.path / name).is_file() or (self.path / name).stat().st_size != size:
                 return f"{name} is missing or cut short"
-        return None if MOMENTS in self.manifest.sizes else "it was written under save_only_model"
+        return None if self.manifest.engine else "it was written under save_only_model"
 
-    def restore(self, optimizer: Optimizer) -> None:
-        moments = load_file(self.path / MOMENTS)
-        for name, parameter in optimizer.parameters.items():
-            if getattr(moments.get(f"{name}/exp_avg"), "shape", None) != parameter.shape:
-                raise RecipeError(
-                    f"{self.path} did not train {name}.", "Resume with the model and tuning that made it."
-                )
-        optimizer.load_moments(moments)
-        if self.manifest.loss_scaler:
-            # Another vendor's scaler may have keys that the saved one lacks.
-            optimizer.scaler.load_state_dict(optimizer.scaler.state_dict() | self.manifest.loss_scaler)
+    def restore(self, engine: Engine) -> None:
+        saved = self.manifest
+        if saved.engine != engine.name or (saved.engine == "deepspeed" and saved.ranks != engine.group.size):
+            raise RecipeError(
+                f"{self.path} was written by engine: {saved.engine} on {saved.ranks} rank(s).",
+                "Resume with that engine and, for DeepSpeed, that many ranks.",
+            )
+        engine.load_state(self.path)
 
 
-def seal(folder: Path, record: RunRecord, history: History, optimizer: Optimizer, resumable: bool) -> None:
-    """Turns a folder of saved weights into a checkpoint."""
-    if resumable:
-        save_file(optimizer.moments(), folder / MOMENTS)
-    sizes = {path.name: path.stat().st_size for path in folder.glob("*.safetensors")}
-    manifest = Manifest(
-        run=record.run, learns=record.learns, history=history, loss_scaler=optimizer.scaler.state_dict(), sizes=sizes
-    )
+def seal(folder: Path, record: RunRecord, history: History, engine: str | None, ranks: int) -> None:
+    """Turns a folder of saved weights and state into a checkpoint."""
+    large = [*folder.glob("*.safetensors"), *folder.glob("*/*.pt")]
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in large}
+    manifest = Manifest(run=record.run, learns=record.learns, history=history, engine=engine, ranks=ranks, sizes=sizes)
     (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+
+
+def copy_model(checkpoint: Path, folder: Path) -> None:
+    shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns(*NOT_THE_MODEL), dirs_exist_ok=True)
 
 
 def checkpoints(folder: RunFolder) -> list[Checkpoint]:

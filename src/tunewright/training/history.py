@@ -13,3 +13,11 @@ class History(BaseModel):
     loss_sum: float = 0.0
     unlogged_losses: list[float] = []
     entries: list[dict[str, Any]] = []  # transformers' `log_history`
+
+    def evaluations(self, metric: str) -> dict[int, float]:
+        """By step. One taken before training has no checkpoint, and is left out."""
+        return {entry["step"]: entry[metric] for entry in self.entries if metric in entry and entry["step"]}
+
+    def evaluation_at(self, step: int) -> dict[str, float]:
+        entries = [entry for entry in self.entries if entry["step"] == step]
+        return {name: value for entry in entries for name, value in entry.items() if name.startswith("eval_")}

@@ -9,6 +9,7 @@ from typing import Any
 
 from tunewright.recipe.settings import OutputSettings
 from tunewright.training.history import History
+from tunewright.training.order import Order
 from tunewright.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -76,9 +77,27 @@ def _open_board(folder: RunFolder, logging_dir: Path | None, step: int) -> Any:
     return SummaryWriter(logging_dir or folder.path / BOARD, purge_step=step + 1 if step else None)
 
 
-def write_state(folder: Path, history: History, steps: int, epoch: float) -> None:
-    state = {"global_step": history.step, "max_steps": steps, "epoch": epoch, "num_input_tokens_seen": history.tokens}
-    write_json(folder / "trainer_state.json", state | {"log_history": history.entries})
+def write_state(folder: Path, history: History, order: Order, best: Path | None) -> None:
+    state = {
+        "global_step": history.step,
+        "max_steps": order.steps,
+        "epoch": order.epoch(history.step),
+        "num_input_tokens_seen": history.tokens,
+        "best_model_checkpoint": best and str(best),
+        "log_history": history.entries,
+    }
+    write_json(folder / "trainer_state.json", state)
+
+
+def add_results(folder: Path, kind: str, metrics: Mapping[str, float]) -> None:
+    """Writes the results of a later command beside those that the folder already has."""
+    run = RunFolder.existing(folder)
+    with run.locked(), run.staged() as staging:
+        earlier = folder / "all_results.json"
+        known = json.loads(earlier.read_bytes()) if earlier.name in run.record.entries and earlier.exists() else {}
+        others = {name: value for name, value in known.items() if not name.startswith(f"{kind}_")}
+        write_json(staging / f"{kind}_results.json", metrics)
+        write_json(staging / earlier.name, dict(sorted((others | dict(metrics)).items())))
 
 
 def write_results(folder: Path, results: Mapping[str, Mapping[str, float]]) -> None:

@@ -2,14 +2,10 @@
 
 import logging
 import math
-import signal
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,12 +14,14 @@ from torch import Tensor
 from tunewright.data import PreparedData
 from tunewright.errors import TrainingError
 from tunewright.recipe.settings import OutputSettings
+from tunewright.training.best import Judge
 from tunewright.training.evaluation import evaluate
 from tunewright.training.history import History
 from tunewright.training.observer import Observer, Progress
 from tunewright.training.order import Order
 from tunewright.training.saved_run import SavedRun
-from tunewright.training.step import Stepper
+from tunewright.training.signals import handling_stops
+from tunewright.training.step import Share, Stepper
 
 logger = logging.getLogger(__name__)
 
@@ -39,56 +37,75 @@ class Loop:
     data: PreparedData
     order: Order
     settings: OutputSettings
+    judge: Judge
     saved: SavedRun
-    write_model: Callable[[Path], None]
     observer: Observer
     history: History
     _unread: list[Tensor] = field(default_factory=list)  # [loss, gradient norm] of each step
     _norm: float = math.nan
     _overflows: int = 0
 
-    def run(self) -> dict[str, dict[str, float]]:
+    def run(self) -> None:
         settings, order, history = self.settings, self.order, self.history
-        logs = order.every(settings.logging_strategy, settings.logging_steps)
-        evaluations = order.every(settings.eval_strategy, settings.eval_steps or settings.logging_steps)
-        saves = order.every(settings.save_strategy, settings.save_steps)
+        self._logs = order.every(settings.logging_strategy, settings.logging_steps)
+        self._evaluations = order.every(settings.eval_strategy, settings.eval_steps or settings.logging_steps)
+        self._saves = order.every(settings.save_strategy, settings.save_steps)
         self._start = history.model_copy()
         self._started = self._last_read = time.monotonic()
         if settings.eval_on_start and not history.step:
-            self._log(evaluate(self.stepper, self.data.evaluation))
+            self._log(self._evaluate())
 
-        with _stop_requests() as stop:
-            while history.step < order.steps:
-                self._step()
-                step, last = history.step, history.step == order.steps
-                log = step in logs or (step == 1 and settings.logging_first_step)
-                log = log or (last and settings.logging_strategy != "no")
-                save = step in saves or (last and settings.save_strategy != "no")
-                stopping = stop.is_set() and not last
-                overdue = time.monotonic() - self._last_read > READ_EVERY_SECONDS
-                if log or save or step in evaluations or stopping or last or overdue or step == self._start.step + 1:
-                    self._read()
-                if log:
-                    self._log_losses()
-                if step in evaluations:
-                    self._log(evaluate(self.stepper, self.data.evaluation))
-                if save or stopping:
-                    resumable = stopping or not settings.save_only_model
-                    path = self.saved.checkpoint(self.write_model, history, self.stepper.optimizer, resumable)
-                if stopping:
-                    raise TrainingError(
-                        f"Stopped at step {step}, and saved {path}.", "The same command resumes the run."
-                    )
-            return self._finish()
+        stop, over = threading.Event(), history.step >= order.steps or self.judge.out_of_patience(history)
+        with handling_stops(stop.set):
+            upcoming = self._fetch(history.step)
+            while not over:
+                share, upcoming = upcoming, self._fetch(history.step + 1)
+                self._step(share)
+                over = self._after_step(stopping=any(self.stepper.engine.group.gather(stop.is_set())[0]))
+            self._finish()
 
-    def _step(self) -> None:
-        history, indices = self.history, self.order.indices(self.history.step)
-        self._unread.append(
-            torch.stack(self.stepper.train([self.data.train[index] for index in indices], history.step))
-        )
+    def _fetch(self, step: int) -> Share:
+        """A step ahead, so that its images are decoded while the device works."""
+        share = self.stepper.share(self.data.train, self.order.indices(step))
+        return share
+
+    def _step(self, share: Share) -> None:
+        history, indices = self.history, share.indices
+        self._unread.append(torch.stack(self.stepper.train(share, history.step)))
         history.step += 1
         history.samples += len(indices)
         history.tokens += int(self.data.train.tokens[indices].sum())
+
+    def _after_step(self, stopping: bool) -> bool:
+        """Logs, evaluates and saves, as far as each is due. Returns whether the run is over."""
+        settings, history, step = self.settings, self.history, self.history.step
+        last, evaluates = step == self.order.steps, step in self._evaluations
+        logs = step in self._logs or (step == 1 and settings.logging_first_step)
+        logs = logs or (last and settings.logging_strategy != "no")
+        due = logs or evaluates or step in self._saves or stopping or last or step == self._start.step + 1
+        if due or time.monotonic() - self._last_read > READ_EVERY_SECONDS:
+            self._read()
+        if logs:
+            self._log_losses()
+        if evaluates or (last and self.judge.active):
+            self._log(self._evaluate())
+            last = last or self.judge.out_of_patience(history)
+        best = self._best() if due else None
+        if step in self._saves or step == best or (last and settings.save_strategy != "no") or (stopping and not last):
+            history.seconds = self._seconds()
+            path = self.saved.checkpoint(history, stopping or not settings.save_only_model, best)
+            if stopping and not last:
+                raise TrainingError(f"Stopped at step {step}, and saved {path}.", "The same command resumes the run.")
+        return last
+
+    def _best(self) -> int | None:
+        return self.judge.best_step(self.history) if self.settings.load_best_model_at_end else None
+
+    def _evaluate(self) -> dict[str, float]:
+        return evaluate(self.stepper, self.data.evaluation, self.settings.compute_accuracy or self.judge.needs_accuracy)
+
+    def _seconds(self) -> float:
+        return self._start.seconds + time.monotonic() - self._started
 
     def _read(self) -> None:
         history = self.history
@@ -107,14 +124,14 @@ class Loop:
                 loss,
                 tokens_per_second=(history.tokens - self._start.tokens) / elapsed,
                 seconds_left=elapsed / (history.step - self._start.step) * (steps - history.step),
-                peak_bytes=self.stepper.scorer.device.peak_bytes(),
+                peak_bytes=self.stepper.engine.scorer.device.peak_bytes(),
             )
         )
 
     def _check(self, step: int, loss: float, norm: float) -> None:
         self._norm = norm
         self._overflows = 0 if math.isfinite(norm) else self._overflows + 1
-        scaled = self.stepper.optimizer.scaler.is_enabled()
+        scaled = self.stepper.engine.scales_loss
         if math.isfinite(loss) and self._overflows <= (MAX_OVERFLOWS_IN_A_ROW if scaled else 0):
             return
         what = f"The gradient's norm is {norm}" if math.isfinite(loss) else f"The loss is {loss}"
@@ -127,11 +144,11 @@ class Loop:
         history = self.history
         norm = {"grad_norm": self._norm} if math.isfinite(self._norm) else {}  # none for a step that fp16 skipped
         loss, history.unlogged_losses = statistics.fmean(history.unlogged_losses), []
-        self._log({"loss": loss, **norm, "learning_rate": self.stepper.optimizer.rate(history.step - 1)})
+        self._log({"loss": loss, **norm, "learning_rate": self.stepper.engine.rate(history.step - 1)})
 
     def _log(self, metrics: dict[str, Any]) -> None:
         history = self.history
-        history.seconds = self._start.seconds + time.monotonic() - self._started
+        history.seconds = self._seconds()
         entry = metrics | {
             "epoch": self.order.epoch(history.step),
             "step": history.step,
@@ -141,10 +158,10 @@ class Loop:
         self.saved.log(history, entry)
         self.observer.logged(entry)
 
-    def _finish(self) -> dict[str, dict[str, float]]:
+    def _finish(self) -> None:
         history, shape = self.history, self.stepper.plan.memory.shape
         self.saved.begin(history)
-        seconds = self._start.seconds + time.monotonic() - self._started
+        seconds = self._seconds()
         train = {
             "train_loss": history.loss_sum / history.step,
             "train_runtime": seconds,
@@ -155,30 +172,13 @@ class Loop:
         }
         self._log(train)
         epoch = {"epoch": self.order.epoch(history.step)}
-        peak = self.stepper.scorer.device.peak_bytes()
+        peak = self.stepper.engine.scorer.device.peak_bytes()
         results = {"train": train | epoch | {"num_input_tokens_seen": history.tokens, "peak_memory_bytes": peak}}
+        best = self._best()
         if self.data.evaluation:
-            final = [entry for entry in history.entries if entry["step"] == history.step]
-            known = {name: value for entry in final for name, value in entry.items() if name.startswith("eval_")}
-            results["eval"] = (known or evaluate(self.stepper, self.data.evaluation)) | epoch
-        self.saved.finish(self.write_model, history, results)
-        return results
-
-
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM ask for a checkpoint after the current step. A second Ctrl-C stops at once."""
-    stop = threading.Event()
-
-    def request(number: int, _: object) -> None:
-        if stop.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        stop.set()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, request) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+            results["eval"] = (history.evaluation_at(best or history.step) or self._evaluate()) | epoch
+        if history.step < self.order.steps:
+            logger.info("Stopped early, at step %d: evaluation has stopped improving.", history.step)
+        if best:
+            logger.info("The result is the checkpoint of step %d, which evaluated best.", best)
+        self.saved.finish(history, results, best)

@@ -33,6 +33,8 @@ def find_run(recipe: Recipe, data_fingerprint: str, order: Order) -> tuple[RunFo
                 f"resume_from_checkpoint: {named.path} is past the last step, {order.steps}.",
                 "Raise max_steps or num_train_epochs.",
             )
+        if named.manifest.learns.get("optim") != learns.get("optim"):
+            raise RecipeError(f"optim: {named.path} holds another optimizer's state.", "Resume with that optimizer.")
     elif named:
         learns = named.manifest.learns
     continues = named is not None and named.path.resolve().parent == home

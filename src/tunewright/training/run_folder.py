@@ -60,6 +60,8 @@ class RunFolder:
         self._found = read_stored(path / RECORD, RunRecord)
         self.record = RunRecord(learns=learns)
         found = self._found
+        if found and not found.learns:  # only results of `eval` or `predict` so far
+            found = None
         if found and found.learns == learns and not (found.finished and overwrite):
             self.record = found
         elif found and not (overwrite or continues):
@@ -75,6 +77,13 @@ class RunFolder:
                 f"output_dir: {path} holds {weights[0].name}, which another program wrote.",
                 f"Choose another output_dir, or set overwrite_output_dir: true to move such files to {SET_ASIDE}/.",
             )
+
+    @classmethod
+    def existing(cls, path: Path) -> "RunFolder":
+        """For adding files to a folder, whatever run it holds, if any."""
+        folder = cls(path, {}, overwrite=True)
+        folder.record = folder._found.model_copy(deep=True) if folder._found else folder.record
+        return folder
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -97,8 +106,6 @@ class RunFolder:
 
     def claim(self, keep: Collection[str]) -> None:
         """Makes the folder this run's, and removes all that we wrote in it but `keep`."""
-        if self._found is None and (self.path / RECORD).exists():
-            self._set_aside(RECORD)
         self.record.entries = list(self._found.entries) if self._found else []
         self._write_record()
         self.remove([name for name in self.record.entries if name not in keep])
@@ -160,6 +167,8 @@ class RunFolder:
         (self.path / name).rename(next(target for target in targets if not os.path.lexists(target)))
 
     def _write_record(self) -> None:
+        if (self.path / RECORD).exists() and not read_stored(self.path / RECORD, RunRecord):
+            self._set_aside(RECORD)
         draft = self.path / f".{RECORD}.draft"
         draft.write_text(self.record.model_dump_json(indent=2), encoding="utf-8")
         _sync(draft)

@@ -2,85 +2,121 @@
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from tunewright.data import Samples
 from tunewright.data.sample import Sample
-from tunewright.errors import DeviceError
-from tunewright.models.scorer import Scorer
+from tunewright.errors import DeviceError, RankOutOfMemory
 from tunewright.objectives import Objective
 from tunewright.planning.plan import Plan
+from tunewright.training.engines import Engine
 from tunewright.training.micro_batches import MicroBatch, cut
-from tunewright.training.optimizer import Optimizer
+from tunewright.training.ranks.dealing import costs, deal
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
+@dataclass(frozen=True)
+class Share:
+    """This rank's part of a step."""
+
+    indices: NDArray[np.int64]  # of the whole step
+    samples: list[Sample]
+    filler: Sample  # run to no effect while other ranks have micro-batches left
+
+
 @dataclass
 class Stepper:
-    scorer: Scorer
+    engine: Engine
     objective: Objective
-    optimizer: Optimizer
     plan: Plan
     seed: int
 
-    def train(self, samples: Sequence[Sample], step: int) -> tuple[Tensor, Tensor]:
-        """The step's loss, and its gradient's norm before clipping."""
-        loss = self.within_memory(lambda: self.accumulate(samples, step))
-        return loss, self.optimizer.step(step)
+    def train(self, share: Share, step: int) -> tuple[Tensor, Tensor]:
+        """The step's loss over all ranks, and its gradient's norm before clipping."""
+        loss = self.within_memory(lambda: self.accumulate(share, step))
+        return self.engine.group.sum(loss), self.engine.step(step)
 
-    def accumulate(self, samples: Sequence[Sample], step: int) -> Tensor:
+    def accumulate(self, share: Share, step: int) -> Tensor:
         # Dropout depends on the seed and the step alone, so a step that is redone or resumed draws the same masks.
-        torch.manual_seed(int(np.random.SeedSequence([self.seed, step]).generate_state(1)[0]))
-        weight, losses = self.objective.weight(samples), []
-        for batch in self.micro_batches(samples):
-            loss = self.summed_loss(batch) / weight
-            self.optimizer.backward(loss)
-            losses.append(loss.detach())
-        return torch.stack(losses).sum()
+        torch.manual_seed(int(np.random.SeedSequence([self.seed, step, self.engine.group.rank]).generate_state(1)[0]))
+        self.engine.begin()
+        (weights,) = self.engine.group.gather(self.objective.weight(share.samples))
+        total = torch.zeros((), device=self.engine.scorer.device.torch_device)
+        for batch, counts, last in self.micro_batches(share):
+            loss = self.summed_loss(batch) * (counts / sum(weights))
+            self.engine.backward(loss, last)
+            total += loss.detach()
+        return total
 
-    def rehearse(self, heaviest: Sequence[Sample]) -> None:
-        """Meets the run's peak of memory before its first step, and leaves the weights as they are."""
+    def share(self, samples: Samples, indices: NDArray[np.int64]) -> Share:
+        group, tokens = self.engine.group, samples.tokens[indices]
+        hand = deal(costs(tokens, samples.longest[indices], self.plan.memory.shape), group.size)[group.rank]
+        return Share(indices, [samples[index] for index in indices[hand]], samples[indices[tokens.argmin()]])
 
-        def largest_micro_batch() -> None:
-            self.optimizer.reserve_memory()
-            batch = max(self.micro_batches(heaviest), key=lambda batch: self.plan.footprint(batch.tokens).total)
-            self.optimizer.backward(self.summed_loss(batch) / self.objective.weight(heaviest))
-
-        self.within_memory(largest_micro_batch)
-        self.optimizer.clear()
-
-    def micro_batches(self, samples: Sequence[Sample]) -> list[MicroBatch]:
-        return cut(self.objective.groups(samples), self.plan.budget, self.scorer.route)
+    def micro_batches(self, share: Share) -> Iterator[tuple[MicroBatch, bool, bool]]:
+        """Each with whether it counts, and whether it is the last."""
+        batches = self._cut(share.samples)
+        turns = max(self.engine.group.gather(len(batches))[0]) if self.engine.lockstep else len(batches)
+        for turn in range(turns):
+            counts = turn < len(batches)
+            yield batches[turn] if counts else self._cut([share.filler])[-1], counts, turn == turns - 1
 
     def summed_loss(self, batch: MicroBatch) -> Tensor:
         shape, recomputed = self.plan.memory.shape, self.plan.recomputed(batch.tokens)
         below = recomputed and recomputed + shape.layers - shape.layers_with_gradients
-        return self.objective.loss(self.scorer(batch.sequences, below), batch.groups)
+        return self.objective.loss(self.engine.forward(batch.sequences, below), batch.groups)
+
+    def rehearse(self, heaviest: Sequence[Sample], has_state: bool) -> None:
+        """Meets the run's peak of memory before its first step, and leaves the weights as they are."""
+
+        def largest_micro_batch() -> None:
+            batch = max(self._cut(heaviest), key=lambda batch: self.plan.footprint(batch.tokens).total)
+            peak = self.plan.footprint(batch.tokens)
+            # Stands in for the optimizer's state, which the first update allocates.
+            device = self.engine.scorer.device.torch_device
+            ballast = torch.empty(0 if has_state else peak.optimizer, dtype=torch.uint8, device=device)
+            self.engine.begin()
+            # A second micro-batch finds the first one's gradients in memory, which matters if they are large.
+            for last in (False, True) if peak.gradients > peak.activations // 8 else (True,):
+                self.engine.backward(self.summed_loss(batch) * 0, last)
+            del ballast
+
+        self.within_memory(largest_micro_batch)
+        self.engine.discard()
 
     def within_memory(self, work: Callable[[], Result]) -> Result:
         """When memory runs out, say because another process took some, redoes `work` in smaller pieces."""
-        device = self.scorer.device
+        device = self.engine.scorer.device
         while True:
             try:
                 return work()
             except RuntimeError as error:
                 if not device.is_out_of_memory(error):
                     raise
+                problem = f"{device.card.name} ran out of memory"
+                remedy = "Stop other programs that use it, or lower cutoff_len. The same command resumes the run."
                 if not (smaller := self.plan.shrunk()):
-                    raise DeviceError(
-                        f"{device.card.name} ran out of memory, even with the smallest micro-batches.",
-                        "Stop other programs that use it, or lower cutoff_len. The same command resumes the run.",
+                    raise DeviceError(f"{problem}, even with the smallest micro-batches.", remedy) from error
+                if self.engine.group.size > 1 or self.engine.lockstep:  # a collective was left half done
+                    raise RankOutOfMemory(
+                        f"{problem}.", f"Set micro_batch_tokens={smaller.budget}. {remedy}"
                     ) from error
             # Outside the handler, as the traceback holds the activations.
             self.plan = smaller
-            self.optimizer.clear()
+            self.engine.discard()
             gc.collect()
             device.release_memory()
             logger.warning("Out of memory: redoing the step in micro-batches of %d tokens.", smaller.budget)
+
+    def _cut(self, samples: Sequence[Sample]) -> list[MicroBatch]:
+        groups = self.objective.groups(samples)
+        return cut(groups, self.plan.budget, self.engine.scorer.route) if groups else []

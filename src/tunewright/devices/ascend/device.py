@@ -22,8 +22,8 @@ OUT_OF_MEMORY_SIGNS = ("NPU out of memory", "driver error:out of memory", "resul
 QUEUE_ENDED = "The Inner error is reported as above"
 
 
-def ascend_available() -> bool:
-    return importlib.util.find_spec("torch_npu") is not None and bool(_load_npu().is_available())
+def ascend_cards() -> int:
+    return int(_load_npu().device_count()) if importlib.util.find_spec("torch_npu") else 0
 
 
 def _load_npu() -> Any:
@@ -45,7 +45,7 @@ class AscendDevice(Device):
     collective_backend = "hccl"
     fused_optimizer = False  # the kernel ignores the scaler's verdict, and loops over the tensors anyway
 
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
         if "PYTORCH_ALLOC_CONF" not in os.environ:  # torch_npu exits if both are set
             os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
         # Ranks arrive minutes apart after loading weights; HCCL waits 120 s, and the vendor advises 300 or more.
@@ -54,14 +54,13 @@ class AscendDevice(Device):
 
         self._npu = npu = _load_npu()
         with _explained("The Ascend card does not start"):
-            self.torch_device = torch.device("npu", npu.current_device())
+            self.torch_device = torch.device("npu", index)
             npu.set_device(self.torch_device)
             # Older chips default to compiling each operator for each new shape, and to private layouts that views of
             # a tensor lose. A tensor keeps the layout it was made with, so none may exist yet.
             npu.set_compile_mode(jit_compile=False)
             npu.config.allow_internal_format = False
 
-        self.count = npu.device_count()
         self.chip = chip = ascend_chip(npu.get_soc_version())
         self.saturates = not npu.utils.is_support_inf_nan()  # a variable can make the newer chips do so too
         self.exact_fp32 = not chip.saturates  # the same chips have only fp16 matrix units

@@ -1,0 +1,38 @@
+"""Which evaluation was the best so far, and whether to stop waiting for a better one."""
+
+import statistics
+from collections.abc import Collection
+
+from tunewright.errors import RecipeError
+from tunewright.recipe.settings import OutputSettings
+from tunewright.training.history import History
+
+KINDS = ("loss", "perplexity", "accuracy")
+
+
+class Judge:
+    def __init__(self, settings: OutputSettings, sets: Collection[str]) -> None:
+        """With several evaluation sets, a metric that names none of them is their mean."""
+        self.active = bool(settings.load_best_model_at_end or settings.early_stopping_steps)
+        self._patience = settings.early_stopping_steps
+        wanted = settings.metric_for_best_model.removeprefix("eval_")
+        known = {f"{name}_{kind}": [f"eval_{name}_{kind}"] for name in sets if name for kind in KINDS}
+        known |= {kind: ["_".join(filter(None, ["eval", name, kind])) for name in sets] for kind in KINDS}
+        if self.active and wanted not in known:
+            raise RecipeError(f"metric_for_best_model: there is no {wanted}.", f"Use one of {', '.join(known)}.")
+        self._metrics = known[wanted] if self.active else []
+        self.needs_accuracy = self.active and wanted.endswith("accuracy")
+        greater = self.needs_accuracy if settings.greater_is_better is None else settings.greater_is_better
+        self._pick = max if greater else min
+
+    def best_step(self, history: History) -> int | None:
+        scores = self._scores(history)
+        return self._pick(scores, key=scores.__getitem__, default=None)
+
+    def out_of_patience(self, history: History) -> bool:
+        best = self.best_step(history) if self._patience else None
+        return best is not None and sum(step > best for step in self._scores(history)) >= (self._patience or 0)
+
+    def _scores(self, history: History) -> dict[int, float]:
+        columns = [history.evaluations(metric) for metric in self._metrics]
+        return {step: statistics.fmean(column[step] for column in columns) for step in (columns[0] if columns else ())}

@@ -1,0 +1,1 @@
+"""Several processes as one job: starting them, talking among them, dealing out work, and ending together."""

@@ -1,0 +1,144 @@
+"""One rank's part in training or evaluating: rehearse, plan, load, run."""
+
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from torch import nn
+
+from tunewright.data import PreparedData, prepare_data
+from tunewright.data.encoding import load_encoder
+from tunewright.devices import Device
+from tunewright.errors import RecipeError
+from tunewright.models.assembly import assemble
+from tunewright.models.scorer import Scorer
+from tunewright.models.storage import save_model
+from tunewright.objectives.sft import NextToken
+from tunewright.ops.compiled import compiled_kernels
+from tunewright.ops.twin_check import TwinCheck
+from tunewright.planning.plan import Machine, Plan
+from tunewright.planning.precision import choose_precision
+from tunewright.planning.shape import Route
+from tunewright.recipe import Recipe
+from tunewright.training.best import Judge
+from tunewright.training.engines.choice import start_engine
+from tunewright.training.history import History
+from tunewright.training.loop import Loop
+from tunewright.training.observer import Observer
+from tunewright.training.order import Order
+from tunewright.training.ranks.environment import SHRINKS, local_rank, local_ranks, number
+from tunewright.training.ranks.group import Group
+from tunewright.training.resuming import find_run
+from tunewright.training.run_folder import LOCK
+from tunewright.training.saved_run import SavedRun, check_disk
+from tunewright.training.step import Stepper
+from tunewright.workflows.blueprint import DTYPES, Blueprint, machine_with
+
+logger = logging.getLogger(__name__)
+
+
+class Job:
+    """Making one does all the checks that need no weights, quickest first, and changes no run folder."""
+
+    def __init__(self, recipe: Recipe, device: Device, group: Group) -> None:
+        self.recipe, self.device, self.group = recipe, device, group
+        precision, note = choose_precision(recipe.compute, device.card)
+        if note:
+            logger.info(note)
+        self.dtype = DTYPES[precision]
+        self.blueprint = blueprint = Blueprint(recipe)
+        if blueprint.route is Route.FUSED and (recipe.compute.engine, recipe.compute.sharding) == (
+            "deepspeed",
+            "zero3",
+        ):
+            blueprint.route = blueprint.rehearsal.fastest_route(list(Route)[1:])  # it empties the weights between uses
+
+        self.check = TwinCheck(blueprint.shape.widths, self.dtype, device.torch_device, device.probing)
+        self.kernels = self.check.admit(device.plain_kernels(), self._used(device.fast_kernels(self.dtype)))
+        if not blueprint.rehearsal.passes_with(blueprint.route, device, self.dtype, self.kernels):
+            self.kernels = device.plain_kernels()
+        self.data = self._prepare_data()
+
+    def plan(self, data: PreparedData, order: Order, observer: Observer) -> Plan:
+        self.encoder = load_encoder(self.recipe.model, self.recipe.encoding)
+        summary = self.blueprint.summary(data, order, self._machine())
+        for _ in range(number(SHRINKS, 0)):
+            summary = replace(summary, plan=summary.plan.shrunk() or summary.plan)
+        observer.planned(summary)
+        summary.require_fit()
+        if summary.plan.compiles:
+            self.kernels = self.check.admit(self.kernels, self._used(compiled_kernels()))
+        return summary.plan
+
+    def stepper(self, plan: Plan, steps: int, checkpoint: Path | None) -> Stepper:
+        recipe, blueprint, device = self.recipe, self.blueprint, self.device
+        load = partial(assemble, recipe, blueprint.config, blueprint.adapters, self.encoder, self.dtype, checkpoint)
+        engine = start_engine(recipe, plan.memory, steps, device, self.dtype, self.group, load, self._scorer)
+        engine.scorer.lockstep = engine.lockstep
+        device.release_memory()
+        return Stepper(engine, NextToken(), plan, recipe.schedule.seed)
+
+    def _scorer(self, model: nn.Module) -> Scorer:
+        return Scorer(model, self.blueprint.route, self.device, self.dtype, self.kernels)
+
+    def _used(self, kernels: dict[str, object]) -> dict[str, object]:
+        route = self.blueprint.route
+        used = {"attention": route.is_flat, "softmax": route is not Route.STOCK}
+        return {name: kernel for name, kernel in kernels.items() if used.get(name, route is Route.FUSED)}
+
+    def _prepare_data(self) -> PreparedData:
+        """One rank on each host fills the cache, and the others then read it."""
+        recipe = self.recipe
+        # Streaming draws as many rows as the steps of all ranks take.
+        accumulation = recipe.schedule.gradient_accumulation_steps * self.group.size
+        schedule = recipe.schedule.model_copy(update={"gradient_accumulation_steps": accumulation})
+        prepare = partial(prepare_data, recipe.model, encoding=recipe.encoding, schedule=schedule)
+        first = None if local_rank() else prepare(recipe.data)
+        self.group.wait()
+        return first or prepare(recipe.data.model_copy(update={"overwrite_cache": False}))
+
+    def _machine(self) -> Machine:
+        """The least of each rank's, so that all make the same plan."""
+        self.group.wait()
+        mine = machine_with(self.device)
+        others = (local_ranks() - 1) * mine.process_bytes
+        room = (mine.device_bytes + others) // local_ranks() if mine.card.is_host else mine.device_bytes
+        figures = room, (mine.host_bytes or 0) + others, mine.process_bytes, mine.can_compile
+        rooms, hosts, processes, compilers = self.group.gather(*figures)
+        hosts_together = min(hosts) * self.group.size // local_ranks()
+        return Machine(mine.card, self.group.size, min(rooms), hosts_together, max(processes), all(compilers))
+
+
+class TrainingJob(Job):
+    def train(self, observer: Observer) -> None:
+        recipe, group, data = self.recipe, self.group, self.data
+        order, judge = Order(len(data.train), recipe.schedule, group.size), Judge(recipe.output, data.evaluation)
+        folder, origin = group.from_lead(partial(find_run, recipe, data.train.fingerprint, order))
+        if folder.record.finished:
+            logger.info("%s already holds this run, finished. To run it again, set overwrite_output_dir.", folder.path)
+            return
+        plan = self.plan(data, order, observer)
+        history = origin.manifest.history.model_copy(deep=True) if origin else History()
+
+        with ExitStack() as stack:
+            if group.leads:
+                stack.enter_context(folder.locked())
+                check_disk(folder, recipe, order, plan.memory, history.step)
+            group.wait()
+            if (origin or plan.memory.is_sharded) and not (folder.path / LOCK).exists():
+                raise RecipeError(
+                    f"output_dir: rank {group.rank} does not see rank 0's {folder.path}.",
+                    "To shard a run or resume it, put it on a disk that all the hosts share.",
+                )
+            stepper = self.stepper(plan, order.steps, origin.path if origin else None)
+            if origin:
+                origin.restore(stepper.engine)
+                logger.info("Resuming from %s.", origin.path)
+            heaviest = data.train.longest.argsort()[-recipe.schedule.samples_per_rank :]
+            stepper.rehearse([data.train[index] for index in heaviest], has_state=origin is not None)
+
+            write = partial(save_model, stepper.engine.scorer.model, self.encoder, recipe.model.model_name_or_path)
+            saved = stack.enter_context(closing(SavedRun(folder, recipe, order, origin, stepper.engine, write)))
+            Loop(stepper, data, order, recipe.output, judge, saved, observer, history).run()
