@@ -24,10 +24,13 @@ from tunewright.recipe.settings import ModelSettings
 
 _Need = Literal["tokenizer", "weights", "adapter"]
 
+STRETCH_FILE = "rope_config.json"  # beside an adapter that was trained under rope_scaling
+
 _WAIT_WITH_CACHE, _WAIT_WITHOUT_CACHE = 3.0, 20.0  # seconds
 _SMALL_FILES = (
     *("*config.json", "*token*.json", "*vocab*", "merges.txt", "tekken.json", "*.model", "*.model.v*", "*.tiktoken"),
     *("chat_template.*", "additional_chat_templates/*.jinja"),
+    "tokenization_chatglm.py",  # tells ChatGLM's generations apart, and is never run
 )
 # The first format that a repository has is the one fetched.
 _MODEL_FORMATS = (("model*.safetensors", "model.safetensors.index.json"), ("pytorch_model*.bin", "*.bin.index.json"))
@@ -44,6 +47,11 @@ def model_folder(settings: ModelSettings, *, weights: bool) -> Path:
 def adapter_folder(name: str, settings: ModelSettings) -> Path:
     """The folder of a PEFT adapter. `model_revision` is the model's, so an adapter comes from its main branch."""
     return _folder("adapter_name_or_path", name, "main", settings, "adapter")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files of a model's weights, in the format that transformers would read."""
+    return [folder / file for file in _stored_weights(folder, "weights")]
 
 
 def _folder(key: str, name: str, revision: str, settings: ModelSettings, need: _Need) -> Path:
@@ -245,7 +253,8 @@ def _within(seconds: float, request: Callable[[], list[str]]) -> list[str] | Exc
 
 
 def _select(files: list[str], need: _Need, with_code: bool) -> list[str]:
-    small = _matching(files, ("adapter_config.json",) if need == "adapter" else _SMALL_FILES + ("*.py",) * with_code)
+    patterns = ("adapter_config.json", STRETCH_FILE) if need == "adapter" else _SMALL_FILES + ("*.py",) * with_code
+    small = _matching(files, patterns)
     return small if need == "tokenizer" else small + _weights(files, need)
 
 
@@ -259,6 +268,22 @@ def _matching(files: list[str], patterns: tuple[str, ...]) -> list[str]:
     return [f for f in files if any(fnmatchcase(f, p) and f.count("/") == p.count("/") for p in patterns)]
 
 
+def _stored_weights(folder: Path, need: _Need) -> list[str]:
+    files = [path.name for path in folder.iterdir() if path.is_file()]
+    weights = _weights(files, need)
+    # An index names the shards. One left over from an earlier save beside a whole file is not read.
+    if whole := _matching(weights, ("model.safetensors", "pytorch_model.bin")):
+        return whole
+    if indexes := _matching(weights or files, ("*.index.json",)):
+        try:
+            return sorted(set(json.loads((folder / indexes[0]).read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError) as error:
+            raise ValueError(f"has a damaged {indexes[0]}") from error
+    if any("-of-" in file for file in weights):
+        raise ValueError("lacks the index of its shards")
+    return weights
+
+
 def _fault(folder: Path, need: _Need) -> str:
     """What keeps the folder from serving, as the rest of a sentence. Empty if nothing does."""
     files = [path.name for path in folder.iterdir() if path.is_file()]
@@ -268,17 +293,10 @@ def _fault(folder: Path, need: _Need) -> str:
         return "holds an adapter, which belongs under adapter_name_or_path" if is_adapter else f"has no {config}"
     if need == "tokenizer":
         return "" if _matching(files, ("tokenizer.json", "*vocab*", "*.model", "*tiktoken")) else "has no tokenizer"
-    weights = _weights(files, need)
-    # An index names the shards. One left over from an earlier save beside a whole file is not read.
-    indexes = _matching(weights or files, ("*.index.json",))
-    if indexes and not {"model.safetensors", "pytorch_model.bin"} & set(weights):
-        try:
-            weights = sorted(set(json.loads((folder / indexes[0]).read_bytes())["weight_map"].values()))
-        except (ValueError, KeyError):
-            return f"has a damaged {indexes[0]}"
-    elif not indexes and any("-of-" in file for file in weights):
-        return "lacks the index of its shards"
-    weights = [file for file in weights if not file.endswith(".json")]
+    try:
+        weights = _stored_weights(folder, need)
+    except ValueError as fault:
+        return str(fault)
     for file in weights:
         if not (folder / file).is_file():
             return f"lacks the shard {file}"

@@ -16,8 +16,8 @@ from tunewright.ops.compiled import compiled_kernels
 from tunewright.planning.shape import Route
 from tunewright.training.micro_batches import cut
 
-FASTEST = dict.fromkeys(["llama", "qwen2", "qwen3", "mistral"], Route.FUSED)
-FASTEST |= dict.fromkeys(["gemma2", "glm", "qwen3_moe"], Route.FLAT) | {"lfm2": Route.PADDED}
+FASTEST = dict.fromkeys(["llama", "qwen2", "qwen3", "mistral", "glm"], Route.FUSED)
+FASTEST |= dict.fromkeys(["gemma2", "qwen3_moe"], Route.FLAT) | {"lfm2": Route.PADDED}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -121,7 +121,7 @@ def errors_against_fp32(folder, adapter, samples, route, dtype, scale, on):
 
 @pytest.mark.parametrize("on", DEVICES)
 @pytest.mark.parametrize(
-    ("family", "method"), [("llama", "lora"), ("qwen3", "full"), ("mistral", "lora"), ("glm", "lora")]
+    ("family", "method"), [("llama", "lora"), ("qwen3", "full"), ("mistral", "lora"), ("lfm2", "lora")]
 )
 def test_bf16_is_as_close_to_fp32_as_a_plain_loop(family, method, on, model_folder, conversations, tmp_path):
     folder = model_folder(family)

@@ -4,6 +4,7 @@ It reads the stock model's parameters and changes none of its modules, so saving
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -12,13 +13,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tunewright.models.anatomy import AnyModule, sliding_window
+from tunewright.models.quantization import dequantised, is_quantised
 from tunewright.models.rerouting import recomputed, rerouted
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import Forest, Segments
 from tunewright.ops.kernels import Kernels
-from tunewright.ops.linear import Adapter, joined_linear
+from tunewright.ops.linear import Adapter, Weight, joined_linear
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("glm", "llama", "mistral", "qwen2", "qwen3")
 
 
 def can_fuse(config: PreTrainedConfig) -> bool:
@@ -26,11 +28,11 @@ def can_fuse(config: PreTrainedConfig) -> bool:
 
 
 def is_joinable(layer: AnyModule) -> bool:
-    """A plain linear layer, bare or under plain LoRA. Dropout, DoRA and the like keep PEFT's own forward."""
-    if type(layer) is not lora.Linear:
-        return type(layer) is nn.Linear
-    plain = not layer.lora_variant and layer.lora_B["default"].bias is None
-    return plain and isinstance(layer.lora_dropout["default"], nn.Identity) and type(layer.base_layer) is nn.Linear
+    """A linear layer, whole or quantised, bare or under plain LoRA. DoRA and the like keep PEFT's own forward."""
+    if isinstance(layer, lora.LoraLayer):
+        plain = not layer.lora_variant and "default" in layer.lora_B and layer.lora_B["default"].bias is None
+        return plain and is_joinable(layer.base_layer)
+    return type(layer) is nn.Linear or is_quantised(layer)
 
 
 class Projection:
@@ -38,36 +40,46 @@ class Projection:
 
     def __init__(self, layers: Sequence[AnyModule], dtype: torch.dtype) -> None:
         self.layers, self.dtype = layers, dtype
-        scalings = {layer.scaling["default"] for layer in layers if isinstance(layer, lora.Linear)}
+        adapted = [layer for layer in layers if isinstance(layer, lora.LoraLayer)]
+        scalings = {layer.scaling["default"] for layer in adapted}
         self.joined = len(scalings) <= 1 and all(map(is_joinable, layers))
         if not self.joined:
             return
-        self.bases = [layer.base_layer if isinstance(layer, lora.Linear) else layer for layer in layers]
+        self.bases = [layer.base_layer if layer in adapted else layer for layer in layers]
         self.stacked_weight = _stack_frozen([base.weight for base in self.bases])
         self.stacked_bias = _stack_frozen([base.bias for base in self.bases])
         self.scaling = next(iter(scalings), 1.0)
+        self.dropout = adapted[0].lora_dropout["default"] if adapted else None
+        # Neighbours that share their A, as ChatGLM's q, k and v do, are one adapter with one dropout mask.
+        self.adapters: dict[AnyModule, tuple[list[AnyModule], int]] = {}
         starts = accumulate((base.out_features for base in self.bases), initial=0)
-        self.adapters = [
-            (layer.lora_A["default"], layer.lora_B["default"], start)
-            for layer, start in zip(layers, starts, strict=False)
-            if isinstance(layer, lora.Linear)
-        ]
+        for layer, start in zip(layers, starts, strict=False):
+            if layer in adapted:
+                self.adapters.setdefault(layer.lora_A["default"], ([], start))[0].append(layer.lora_B["default"])
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.to(self.dtype)
         if self.joined:
             # Parameters are looked up at each call, as a sharding engine swaps them.
-            weights = self.stacked_weight or [base.weight for base in self.bases]
+            weights = self.stacked_weight or [_weight(base) for base in self.bases]
             biases = self.stacked_bias or [base.bias for base in self.bases]
-            adapters = [Adapter(down.weight, up.weight, start) for down, up, start in self.adapters]
+            adapters = [
+                Adapter(down.weight, _side_by_side([up.weight for up in ups], 0), start)
+                for down, (ups, start) in self.adapters.items()
+            ]
             bias = None if biases[0] is None else _side_by_side(biases)
-            return joined_linear(x, weights, bias, adapters, self.scaling)
+            dropout = self.dropout.p if isinstance(self.dropout, nn.Dropout) and self.dropout.training else 0.0
+            return joined_linear(x, weights, bias, adapters, self.scaling, dropout)
         with torch.autocast(x.device.type, self.dtype, enabled=self.dtype != torch.float32):
             return _side_by_side([layer(x) for layer in self.layers]).to(self.dtype)
 
 
-def _side_by_side(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+def _weight(layer: AnyModule) -> Weight:
+    return partial(dequantised, layer) if is_quantised(layer) else layer.weight
+
+
+def _side_by_side(parts: list[Tensor], axis: int = -1) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
 def _stack_frozen(parameters: list[Tensor]) -> list[Tensor] | None:
@@ -86,13 +98,26 @@ def _normalise(norm: AnyModule, x: Tensor, kernels: Kernels) -> Tensor:
     return kernels.rms_norm(x, norm.weight, norm.variance_epsilon)
 
 
+def _pairs_apart(x: Tensor) -> Tensor:
+    """GLM turns neighbours together, and the kernel halves. Attention is blind to an order that q and k share."""
+    return x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+
+
+def _whole_head(table: Tensor, width: int, still: float) -> Tensor:
+    """Cosines or sines for every pair of a head. GLM leaves the later pairs unturned."""
+    if table.shape[-1] == width:
+        return table
+    return nn.functional.pad(table.chunk(2, -1)[0], (0, (width - table.shape[-1]) // 2), value=still).tile(2)
+
+
 class FusedLayer:
     def __init__(self, layer: AnyModule, window: int | None, dtype: torch.dtype, kernels: Kernels) -> None:
         self.layer, self.kernels = layer, kernels
         attention, mlp = layer.self_attn, layer.mlp
+        self.is_glm = attention.config.model_type == "glm"
         self.qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj], dtype)
         self.output = Projection([attention.o_proj], dtype)
-        self.gate_up = Projection([mlp.gate_proj, mlp.up_proj], dtype)
+        self.gate_up = Projection([mlp.gate_up_proj] if self.is_glm else [mlp.gate_proj, mlp.up_proj], dtype)
         self.down = Projection([mlp.down_proj], dtype)
         self.rule = AttentionRule(attention.scaling, window)
         self.heads = [attention.config.num_attention_heads, *[attention.config.num_key_value_heads] * 2]
@@ -105,6 +130,8 @@ class FusedLayer:
         if hasattr(layer.self_attn, "q_norm"):
             query = _normalise(layer.self_attn.q_norm, query, kernels)
             key = _normalise(layer.self_attn.k_norm, key, kernels)
+        if self.is_glm:
+            query, key = _pairs_apart(query), _pairs_apart(key)
         query, key = kernels.rope(query, cos, sin), kernels.rope(key, cos, sin)
         # A view of the values would keep the whole joined product alive until the backward pass.
         key, value = segments.spread(key), segments.spread(value).contiguous()
@@ -127,6 +154,8 @@ class FusedDecoder:
         """The final hidden state behind each label: [label, hidden]."""
         x = self.decoder.embed_tokens(forest.ids)
         cos, sin = (part[0].unsqueeze(1).to(self.dtype) for part in self.decoder.rotary_emb(x, forest.positions[None]))
+        width = self.layers[0].layer.self_attn.head_dim
+        cos, sin = _whole_head(cos, width, 1), _whole_head(sin, width, 0)
         # Nothing attends to the last layer's output, so its second half runs only where there is a label.
         keep = forest.label_rows if len(forest.label_rows) <= len(x) else None
         forwards = {

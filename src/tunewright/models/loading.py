@@ -1,40 +1,48 @@
 """Reads a model's config and weights, and puts them on the device in their training dtypes."""
 
 import copy
+from contextlib import suppress
 from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from tunewright.data.encoding.chatglm import chatglm_generation
 from tunewright.errors import RecipeError
 from tunewright.hub import model_folder
-from tunewright.recipe.settings import ModelSettings
+from tunewright.models import chatglm
+from tunewright.models.quantization import require_quantiser
+from tunewright.models.vision import model_class
+from tunewright.recipe.settings import ModelSettings, OptimizerSettings
 
 
 def load_config(settings: ModelSettings) -> PreTrainedConfig:
+    """A class of transformers is preferred to the model's own code, even if that is trusted."""
+    require_quantiser(settings)
     folder = model_folder(settings, weights=False)
     where = f"model_name_or_path: {settings.model_name_or_path}"
     try:
         fields, _ = PreTrainedConfig.get_config_dict(folder)
+        if generation := chatglm_generation(folder):
+            return chatglm.native_config(fields, generation, where)
         native = fields.get("model_type") in CONFIG_MAPPING
         if not native and "auto_map" in fields and not settings.trust_remote_code:
             raise RecipeError(f"{where} needs its own Python code.", "If you trust it, set trust_remote_code: true.")
         config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code and not native)
+    except KeyError as error:
+        raise RecipeError(f"{where} has no {error} in its config.json.", "Fetch the file again.") from error
     except (OSError, ValueError) as error:
         raise RecipeError(f"{where} has no usable config.json.", str(error).splitlines()[0]) from error
-    if native and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if model_class(config) is None:
         raise RecipeError(f"{where} is a {config.model_type} model.", "Only causal language models can be trained.")
     if method := (getattr(config, "quantization_config", None) or {}).get("quant_method"):
-        raise RecipeError(f"{where} is quantised with {method}.", "Train from its 16-bit checkpoint.")
+        raise RecipeError(
+            f"{where} is quantised with {method}.", "Give its 16-bit checkpoint, with quantization_bit: 4 for QLoRA."
+        )
     return config
 
 
@@ -44,23 +52,34 @@ def _is_remote(config: PreTrainedConfig) -> bool:
 
 
 def random_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=_is_remote(config))
+    auto: Any = model_class(config)
+    return auto.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=_is_remote(config))
 
 
-def pretrained_model(folder: Path, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def skeleton_of(config: PreTrainedConfig) -> PreTrainedModel:
+    with torch.device("meta"):
+        return random_model(config)
+
+
+def pretrained_model(folder: Path, config: PreTrainedConfig, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
     """On the host, so that a checkpoint is cast before it reaches a chip that lacks its dtype."""
+    options |= {"config": copy.deepcopy(config), "dtype": dtype}
+    options |= {"ignore_mismatched_sizes": True, "output_loading_info": True}
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=copy.deepcopy(config),
-            dtype=dtype,
-            trust_remote_code=_is_remote(config),
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-    except (OSError, SafetensorError) as error:
+        if chatglm_generation(folder):
+            tensors = dict(chatglm.native_checkpoint(folder, config))
+            model, report = type(skeleton_of(config)).from_pretrained(None, state_dict=tensors, **options)
+            with suppress(OSError):
+                model.generation_config = GenerationConfig.from_pretrained(folder)
+        else:
+            auto: Any = model_class(config)
+            model, report = auto.from_pretrained(folder, trust_remote_code=_is_remote(config), **options)
+    except (OSError, EOFError, SafetensorError, UnpicklingError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):  # how torch meets a cut file
+            raise
+        reason = str(error).partition("\n")[0]
         raise RecipeError(
-            f"The weights in {folder} cannot be read: {str(error).splitlines()[0]}", "Download or copy them again."
+            f"The weights in {folder} cannot be read: {reason}", "Download or copy them again."
         ) from error
     # transformers would fill these with random numbers and carry on.
     if absent := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
@@ -72,13 +91,20 @@ def pretrained_model(folder: Path, config: PreTrainedConfig, dtype: torch.dtype)
     return model
 
 
-def place(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Trainable weights go to fp32. If the model was loaded in fp32 for their sake, the frozen ones go to `dtype`."""
+def dtype_for_trainable(settings: OptimizerSettings, dtype: torch.dtype) -> torch.dtype:
+    """`pure_bf16` holds only where the run computes in bf16. fp16 weights would lose most updates."""
+    return dtype if settings.pure_bf16 and dtype == torch.bfloat16 else torch.float32
+
+
+def place(
+    model: nn.Module, device: torch.device, dtype: torch.dtype, trainable_dtype: torch.dtype = torch.float32
+) -> None:
+    """If the model was loaded in fp32 for the sake of its trainable weights, the frozen ones go to `dtype`."""
     frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
     if all(parameter.dtype == torch.float32 for parameter in frozen):
         for parameter in frozen:
             parameter.data = parameter.data.to(dtype)
-    model.to(device)
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter.data = parameter.data.float()
+            parameter.data = parameter.data.to(device).to(trainable_dtype)
+    model.to(device)

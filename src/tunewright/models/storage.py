@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import torch
-from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.utils import load_peft_weights
-from safetensors import SafetensorError, safe_open
+from peft import PeftModel
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from tunewright.data.encoding import Encoder
-from tunewright.errors import RecipeError, TrainingError
+from tunewright.errors import TrainingError
+from tunewright.models.adapters import write_adapter
 from tunewright.models.anatomy import count_parameters
 
 
@@ -24,10 +23,7 @@ def save_model(
     """
     encoder.tokenizer.save_pretrained(folder)
     if isinstance(model, PeftModel):
-        model.peft_config["default"].base_model_name_or_path = base_name  # not this machine's copy of it
-        model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # an empty form
-        expected = sum(tensor.numel() for tensor in _adapter_state(model).values())
+        expected = write_adapter(model, base_name, folder, state)
     else:
         _stop_at(model.generation_config, encoder.stop_token_ids)
         model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")  # type: ignore[operator]
@@ -56,26 +52,3 @@ def _saved_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
-
-
-def _adapter_state(model: PeftModel) -> dict[str, Tensor]:
-    state: dict[str, Tensor] = get_peft_model_state_dict(model, save_embedding_layers=False)
-    return state
-
-
-def load_adapter_weights(model: PeftModel, folder: Path) -> None:
-    """Fills the model's adapter from `folder`. PEFT alone only warns when names do not match."""
-    try:
-        saved = load_peft_weights(str(folder), device="cpu", local_files_only=True)
-        for parameter in model.parameters():
-            if parameter.requires_grad:  # or the saved fp32 values would be rounded on the way in
-                parameter.data = parameter.data.to(torch.float32)
-        result = set_peft_model_state_dict(model, saved)
-    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        detail = " ".join(str(error).split())[:300]
-        raise RecipeError(f"The adapter in {folder} cannot be loaded: {detail}", _CHECK_THE_PAIR) from error
-    if strays := [*result.unexpected_keys, *(name for name in result.missing_keys if ".lora_" in name)]:
-        raise RecipeError(f"The adapter in {folder} does not match the model at {strays[0]}.", _CHECK_THE_PAIR)
-
-
-_CHECK_THE_PAIR = "Check that its files are whole, and that it was trained on this model."

@@ -9,7 +9,6 @@ import logging
 from collections.abc import Sequence
 
 import torch
-from peft import LoraConfig
 from torch.nn.functional import normalize
 from transformers import PreTrainedModel
 
@@ -20,13 +19,10 @@ DECAYED = 0.1  # of the median row's length
 
 
 @torch.no_grad()
-def untrained_rows(model: PreTrainedModel, tokens: Sequence[int], lora: LoraConfig) -> dict[str, list[int]] | None:
-    """PEFT's `trainable_token_indices` for those of `tokens` that need training."""
+def untrained_tokens(model: PreTrainedModel, tokens: Sequence[int]) -> list[int]:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    names = [name for name, module in model.named_modules() if module is embedding or module is head]
-    trained_anyway = {*(lora.modules_to_save or ()), *lora.target_modules}
-    if not tokens or head is None or any(name.rpartition(".")[2] in trained_anyway for name in names):
-        return None
+    if not tokens or head is None:
+        return []
 
     rows = normalize(head.weight[list(tokens)].float(), dim=1)
     cosines = torch.cat([rows @ normalize(part.float(), dim=1).T for part in head.weight.split(4096)], 1)
@@ -34,9 +30,6 @@ def untrained_rows(model: PreTrainedModel, tokens: Sequence[int], lora: LoraConf
     typical = embedding.weight[:: max(1, len(embedding.weight) // 1024)].float().norm(dim=1).median()
     decayed = embedding.weight[list(tokens)].float().norm(dim=1) < DECAYED * typical
     untrained = [token for token, mark in zip(tokens, (nearest_other > PARALLEL) | decayed, strict=True) if mark]
-    if not untrained:
-        return None
-    logger.info("The base model never trained the template's tokens %s, so their rows are trained too.", untrained)
-    if head.weight is embedding.weight:  # PEFT keeps the tie
-        names = [name for name in names if model.get_submodule(name) is embedding]
-    return dict.fromkeys(names, untrained)
+    if untrained:
+        logger.info("The base model never trained the template's tokens %s, so their rows are trained too.", untrained)
+    return untrained

@@ -21,7 +21,7 @@ def encoder_fingerprint(model: ModelSettings, settings: EncodingSettings) -> str
     files += sorted([*folder.glob("additional_chat_templates/*"), *package.glob("*.py"), *package.rglob("*.jinja")])
     libraries = [version(name) for name in ("transformers", "tokenizers")]
     hub_name = "" if folder == Path(model.model_name_or_path).expanduser() else model.model_name_or_path
-    loading = (hub_name, model.trust_remote_code, libraries)
+    loading = (hub_name, model.trust_remote_code, libraries, model.add_tokens, model.add_special_tokens)
     choices = (settings.model_dump_json(), thinking_switch(settings), source, loading)
     digest = hashlib.sha256(repr(choices).encode())
     for path in files:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
+from tunewright.data.encoding.chatglm import chatglm_generation, chatglm_tokenizer
 from tunewright.data.encoding.words import WordTokenizer
 from tunewright.errors import RecipeError
 from tunewright.hub import model_folder
@@ -22,21 +23,11 @@ Span = tuple[int, int]  # start and end, of characters or of tokens
 
 
 def load_tokenizer(model: ModelSettings) -> Any:
-    """The transformers tokenizer, with an EOS and a pad token."""
+    """The transformers tokenizer, with an EOS, a pad token and the recipe's new tokens."""
     folder = model_folder(model, weights=False)
-    from transformers import AutoConfig, AutoTokenizer
-
     try:
-        config = None
-        with suppress(ValueError, OSError):  # a tokenizer can load where its model's config does not
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
-            config.name_or_path = model.model_name_or_path  # some models' tokenizers are chosen by their hub name
-        # Mistral's own format has no Jinja template to render.
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=model.trust_remote_code, mistral_format=False
-        )
-        if _has_backend(tokenizer) and {"[gMASK]", "sop"} <= tokenizer.get_added_vocab().keys():
-            tokenizer = _respell(tokenizer, {"sop": "<sop>", "eop": "<eop>"})
+        generation = chatglm_generation(folder)
+        tokenizer = chatglm_tokenizer(folder, generation) if generation else _library_tokenizer(folder, model)
     except Exception as error:  # a model's own code and the Rust reader raise anything
         if "trust_remote_code" in str(error):
             raise RecipeError(
@@ -54,6 +45,33 @@ def load_tokenizer(model: ModelSettings) -> Any:
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(declared[0])
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    for tokens, special in (model.add_tokens, False), (model.add_special_tokens, True):
+        # Normalised, a SentencePiece token would be found only after a space.
+        tokenizer.add_tokens([AddedToken(token, special=special, normalized=False) for token in tokens], special)
+    return tokenizer
+
+
+def _library_tokenizer(folder: Path, model: ModelSettings) -> Any:
+    """The model's own code runs only for a class that transformers lacks."""
+    import transformers
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    config = None
+    with suppress(ValueError, OSError):  # a tokenizer can load where its model's config does not
+        native = (
+            transformers.PreTrainedConfig.get_config_dict(folder)[0].get("model_type") in transformers.CONFIG_MAPPING
+        )
+        config = transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=model.trust_remote_code and not native
+        )
+        config.name_or_path = model.model_name_or_path  # some models' tokenizers are chosen by their hub name
+    native = hasattr(transformers, (get_tokenizer_config(folder).get("tokenizer_class") or "").removesuffix("Fast"))
+    # Mistral's own format has no Jinja template to render.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=model.trust_remote_code and not native, mistral_format=False
+    )
+    if _has_backend(tokenizer) and {"[gMASK]", "sop"} <= tokenizer.get_added_vocab().keys():
+        return _respell(tokenizer, {"sop": "<sop>", "eop": "<eop>"})
     return tokenizer
 
 
