@@ -130,13 +130,13 @@ def test_unusable_rows_say_why(row, reason):
 @pytest.mark.parametrize(
     "row",
     [
-        {"messages": [USER, ANSWER], "images": ["a.jpg"]},
-        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, ANSWER]},
+        {"messages": [USER, ANSWER], "audios": ["a.wav"]},
+        {"messages": [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}, ANSWER]},
         {"prompt": "Q", "chosen": "A", "rejected": "B"},
         {"messages": [USER, ANSWER], "label": False},
     ],
 )
-def test_media_and_preferences_are_refused_rather_than_half_read(row):
+def test_audio_and_preferences_are_refused_rather_than_half_read(row):
     with pytest.raises(UnsupportedRow):
         read(row)
 

@@ -148,7 +148,7 @@ def test_a_stream_goes_on_past_a_fault_but_not_through_a_file_of_them(rig):
         ({"file_name": "a.jsonl", "columns": {"promt": "q"}}, "'promt' under columns"),
         ({"file_name": "a.jsonl", "columns": {"response": "reply"}}, "no field named 'reply'"),
         ({"file_name": "a.jsonl", "columns": {"query": "extra"}}, "'extra', which no row has"),
-        ({"file_name": "pictures.jsonl"}, r"pictures\.jsonl row 2 has media in 'images'"),
+        ({"file_name": "pictures.jsonl"}, r"pictures\.jsonl row 2 has images or videos, and the model reads only text"),
         ({"script_url": "loader"}, "script_url"),
         ({}, "does not say where"),
     ],

@@ -1,18 +1,27 @@
 """What every data layout is read into, and what templates render."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
+
+from tunewright.data.sample import Medium
 
 # As chat templates take it: `role` (system, user, assistant, tool) and text `content`. An assistant message may add
 # `reasoning_content` and `tool_calls`: [{"type": "function", "id"?, "function": {"name", "arguments": mapping}}].
 Message = dict[str, Any]
+PLACEHOLDER = re.compile("<(image|video)>")
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None  # each {"type": "function", "function": schema}
+    media: tuple[Medium, ...] = ()  # the nth image stands where the nth <image> does, and likewise for <video>
 
 
 class UnusableRow(Exception):
     """A row that cannot be trained on. Its message is the reason that rows are counted by."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason)
+        self.detail = detail  # what is particular to this row, such as a file's name

@@ -15,6 +15,7 @@ from tunewright.data.cache.tokenizing import Quota, fill_store
 from tunewright.data.cache.workers import worker_count
 from tunewright.data.encoding import encoder_fingerprint, load_encoder
 from tunewright.data.layouts import Layout
+from tunewright.data.media.references import find
 from tunewright.data.report import MOST_KINDS, DatasetReport, counted
 from tunewright.data.sources.files import content_hash
 from tunewright.data.sources.registry import Entry
@@ -55,16 +56,21 @@ class Loader:
         else:
             quota = Quota(self.data.max_samples, entry.num_samples, self.seed if entry.num_samples else None)
         layout = Layout(entry.columns, entry.tags, formatting=entry.formatting, plain_text=self.encoding.stage == "pt")
+        folders = self._media_folders(entry)
         with open_source(entry, self.model, streaming=bool(enough)) as source:
 
             def fill(folder: Path) -> None:
                 workers = worker_count(self.data.preprocessing_num_workers)
-                fill_store(folder, source, layout, quota, self.encoder, self.encoding.cutoff_len, workers)
+                fill_store(folder, source, layout, quota, self.encoder, folders, self.encoding.cutoff_len, workers)
+
+            def is_current(store: TokenStore) -> bool:
+                reusable = not self.data.overwrite_cache and source.content is not None
+                return reusable and all(find(name, folders) == was for name, was in store.media_files().items())
 
             described = entry.model_dump(exclude={"location", "registered", "num_samples"})
             identity = [self.fingerprint, source.content or entry.location, described, asdict(quota)]
             key = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
-            store = cached_store(key, fill, rebuild=self.data.overwrite_cache or source.content is None)
+            store = cached_store(key, fill, is_current)
 
         files = dict(zip(source.files, store.summary.files, strict=True))
         report = DatasetReport(name=name, purpose=purpose, files=files)
@@ -77,13 +83,20 @@ class Loader:
             rows = np.repeat(rows, quota.copies(report.total("rows"))[store.column("position")])
         return LoadedDataset(store, rows, report)
 
+    def _media_folders(self, entry: Entry) -> list[Path]:
+        """Where a relative path is tried, in order."""
+        place = Path(entry.location)
+        beside = [place if place.is_dir() else place.parent] if entry.origin == "file" else []
+        first = [self.data.media_dir] if self.data.media_dir else [self.data.dataset_dir] * entry.registered
+        return [Path(folder).expanduser() for folder in [*first, *beside, self.data.dataset_dir, "."]]
+
 
 def _check_columns(report: DatasetReport, entry: Entry) -> None:
     """A mistyped optional column would otherwise be missing from every prompt without a word."""
     fields = {name.strip().casefold() for tally in report.files.values() for name in tally.fields}
     if len(fields) >= MOST_KINDS or entry.formatting == "openai":  # there, system and tools are optional
         return
-    for column in ("query", "history", "system", "tools"):
+    for column in ("query", "history", "system", "tools", "images", "videos"):
         if (name := entry.columns.get(column)) and name.strip().casefold() not in fields:
             raise DataError(
                 f"dataset_info.json maps {column} of {report.name} to {name!r}, which no row has.",

@@ -17,10 +17,11 @@ TOLERATED_LOSS = 0.1
 class Drop(BaseModel):
     count: int = 0
     examples: list[tuple[int, int]] = []  # row number and line of the first few
+    detail: str = ""  # of the first
 
 
 class FileTally(BaseModel):
-    """Holds no path, so that it stays true in the cache when the file is moved."""
+    """Holds no path of its own file, so that it stays true in the cache when the file is moved."""
 
     rows: int = 0  # seen in the file
     kept: int = 0
@@ -36,10 +37,10 @@ class FileTally(BaseModel):
     def dropped(self) -> int:
         return sum(drop.count for drop in self.drops.values())
 
-    def drop(self, reason: str, count: int, examples: list[tuple[int, int]]) -> None:
+    def drop(self, reason: str, count: int, examples: list[tuple[int, int]], detail: str = "") -> None:
         if reason not in self.drops and len(self.drops) >= MOST_KINDS:
             reason = "other faults"
-        drop = self.drops.setdefault(reason, Drop())
+        drop = self.drops.setdefault(reason, Drop(detail=detail))
         drop.count += count
         drop.examples += examples[: EXAMPLES - len(drop.examples)]
 
@@ -56,14 +57,15 @@ class FileTally(BaseModel):
         self.remarks += later.remarks
         self.see_fields(later.fields)
         for reason, drop in later.drops.items():
-            self.drop(reason, drop.count, drop.examples)
+            self.drop(reason, drop.count, drop.examples, drop.detail)
 
     def drop_lines(self, file: str) -> list[str]:
         lines = []
         for reason, drop in sorted(self.drops.items(), key=lambda item: -item[1].count):
             places = ", ".join(row_name(*example) for example in drop.examples)
             more = ", ..." if drop.count > len(drop.examples) else ""
-            lines.append(f"{counted(drop.count, 'row')} of {file} ({places}{more}): {reason}")
+            detail = drop.detail and f"{', first' * (drop.count > 1)}: {drop.detail}"
+            lines.append(f"{counted(drop.count, 'row')} of {file} ({places}{more}): {reason}{detail}")
         return lines
 
 

@@ -12,7 +12,7 @@ import xxhash
 from tunewright.data.cache.store import Ints, TokenStore, bounds_of
 from tunewright.data.packing import pack
 from tunewright.data.report import DataReport
-from tunewright.data.sample import Sample
+from tunewright.data.sample import Kind, Sample
 
 
 class Samples:
@@ -57,6 +57,11 @@ class Samples:
         """Labelled tokens in each sample."""
         return self._per_sample(np.add, "labels")
 
+    @property
+    def media_kinds(self) -> set[Kind]:
+        """In the data sets that these were drawn from."""
+        return {kind for store in self.stores for kind in store.summary.media_kinds}
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the stored tokens and of the choice among them, and of nothing else."""
@@ -92,6 +97,10 @@ class PreparedData:
     train: Samples
     evaluation: dict[str, Samples]  # under "" when joined; by data set with eval_on_each_dataset
     report: DataReport
+
+    @property
+    def media_kinds(self) -> list[Kind]:
+        return sorted(self.train.media_kinds.union(*(samples.media_kinds for samples in self.evaluation.values())))
 
 
 def _joined(stores: Sequence[TokenStore], column: str) -> Ints:

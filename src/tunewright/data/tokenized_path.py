@@ -18,6 +18,7 @@ from tunewright.data.cache.folders import written_whole
 from tunewright.data.cache.store import FORMAT, TokenStore
 from tunewright.data.encoding.template import thinking_switch
 from tunewright.data.loading import Loader
+from tunewright.data.media.references import find
 from tunewright.data.report import DataReport
 from tunewright.data.samples import PreparedData, Samples
 from tunewright.data.sources.files import content_hash, data_files
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 MANIFEST = "tunewright_data.json"
 NO_EFFECT_ON_TOKENS = {"dataset_dir", "tokenized_path", "overwrite_cache", "preprocessing_num_workers"}
-TOKENIZER_FILES = ("*token*", "*vocab*", "merges.txt", "tekken.json", "chat_template*")
+TOKENIZER_FILES = ("*token*", "*vocab*", "merges.txt", "tekken.json", "chat_template*", "*processor_config.json")
 CONTENT = "the content of the data"
 
 
@@ -129,6 +130,10 @@ def _load(folder: Path, made_from: dict[str, Any]) -> PreparedData:
                 sets.append(
                     Samples([TokenStore(folder / name) for name in stores], arrays["sequences"], arrays["bounds"])
                 )
+        for store in (store for samples in sets for store in samples.stores):
+            for was in store.media_files().values():
+                if find(was.path, [folder]).size != was.size:  # a copy has another time
+                    raise _Unfit(f"was written before a change to {was.path}")
     except _Unfit:
         raise
     except Exception as error:  # JSON, zip and Arrow each fail in their own way

@@ -30,10 +30,15 @@ def vision_tower(model: nn.Module) -> AnyModule | None:
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
-    return largest_stack(model if vision_tower(model) is None else unwrap(model).get_decoder())
+    return _largest_stack(model if vision_tower(model) is None else unwrap(model).get_decoder())
 
 
-def largest_stack(module: nn.Module) -> list[nn.Module]:
+def tower_layers(model: nn.Module) -> list[nn.Module]:
+    tower = vision_tower(model)
+    return [] if tower is None else _largest_stack(tower)
+
+
+def _largest_stack(module: nn.Module) -> list[nn.Module]:
     stacks: list[AnyModule] = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
     return list(max(stacks, key=count_parameters, default=[]))
 

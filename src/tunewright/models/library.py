@@ -1,6 +1,6 @@
 """Runs a model's own layers: on a flat row through transformers' attention registry, or on padded batches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from tunewright.data.sample import TokenSequence
-from tunewright.models.anatomy import AnyModule, decoder_layers, sliding_window
-from tunewright.models.rerouting import recomputed, rerouted
+from tunewright.models.anatomy import AnyModule, decoder_layers, sliding_window, vision_tower
+from tunewright.models.rerouting import Forward, recomputed, rerouted
+from tunewright.models.vision.speedups import FusedLanguageModel, Tower
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import Forest, Segments, Upload
 from tunewright.ops.kernels import Kernels
 
 FOREST_ATTENTION = "tunewright_forest"
+Forwards = Mapping[nn.Module, Forward] | None
 
 
 def _forest_attention(
@@ -44,19 +46,37 @@ def _forest_attention(
 
 
 class LibraryDecoder:
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, kernels: Kernels) -> None:
+    """With `fused`, for a model with a tower, our layers run inside the model's own forward."""
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, kernels: Kernels, fused: bool = False) -> None:
         self.model, self.dtype, self.kernels = model, dtype, kernels
         self.layers = decoder_layers(model)
+        self._tower = None if vision_tower(model) is None else Tower(model, dtype, fused)
+        self._fused = FusedLanguageModel(model, dtype, kernels) if fused else None
         AttentionInterface.register(FOREST_ATTENTION, _forest_attention)
 
-    def on_forest(self, forest: Forest, recomputed_layers: int) -> Tensor:
+    def on_forest(self, forest: Forest, pixels: Mapping[str, Tensor], recomputed_layers: int) -> Tensor:
         """The head's input behind each label: [label, hidden]."""
-        context = forest.segments, self.kernels, self.dtype
-        inputs = {"input_ids": forest.ids[None], "position_ids": forest.positions[None], "forest": context}
+        inputs: dict[str, Any] = {
+            "input_ids": forest.ids[None],
+            "position_ids": forest.positions.unsqueeze(-2),
+            **pixels,
+        }
+        if self._fused:
+            # transformers takes a mask with four axes as it is, and builds none. The fused layers read none.
+            inputs["attention_mask"] = forest.ids.new_ones(1, 1, 1, 1, dtype=torch.bool)
+            hidden = self._hidden_states(inputs, recomputed_layers, self._fused.forwards(forest))[0]
+            return hidden if self._fused.thins(forest) else hidden.index_select(0, forest.label_rows)
+        inputs["forest"] = forest.segments, self.kernels, self.dtype
         return self._hidden_states(inputs, recomputed_layers)[0].index_select(0, forest.label_rows)
 
     def on_padded(
-        self, sequences: Sequence[TokenSequence], upload: Upload, recomputed_layers: int, logits: bool = False
+        self,
+        sequences: Sequence[TokenSequence],
+        pixels: Mapping[str, Tensor],
+        upload: Upload,
+        recomputed_layers: int,
+        logits: bool = False,
     ) -> Tensor:
         """The head's input behind each label, or with `logits` its output."""
         shape = len(sequences), max(map(len, sequences))
@@ -64,14 +84,14 @@ class LibraryDecoder:
         for row, sequence in enumerate(sequences):
             end = len(sequence)
             ids[row, :end], real[row, :end], labelled[row, :end] = sequence.ids, 1, sequence.labelled
-        inputs = {"input_ids": upload(ids), "attention_mask": upload(real)}
+        inputs = {"input_ids": upload(ids), "attention_mask": upload(real), **pixels}
         if logits:
             states = self._forward(inputs, recomputed_layers).logits
         else:
             states = self._hidden_states(inputs, recomputed_layers)
         return states.flatten(0, 1).index_select(0, upload(np.flatnonzero(labelled) - 1))
 
-    def _hidden_states(self, inputs: dict[str, Any], recomputed_layers: int) -> Tensor:
+    def _hidden_states(self, inputs: dict[str, Any], recomputed_layers: int, fused: Forwards = None) -> Tensor:
         """Runs the whole model, so that whatever it does before its head is done, and hands the head no rows."""
         taken = []
 
@@ -80,21 +100,23 @@ class LibraryDecoder:
             return arguments[0][:, :0].detach()
 
         with self.model.get_output_embeddings().register_forward_pre_hook(take):
-            self._forward(inputs, recomputed_layers)
+            self._forward(inputs, recomputed_layers, fused)
         (hidden,) = taken
         return hidden
 
-    def _forward(self, inputs: dict[str, Any], recomputed_layers: int) -> Any:
+    def _forward(self, inputs: dict[str, Any], recomputed_layers: int, fused: Forwards = None) -> Any:
         _forget_longest_sequence(self.model)
         autocast = torch.autocast(inputs["input_ids"].device.type, self.dtype, enabled=self.dtype != torch.float32)
         # transformers' own switch recomputes all the layers or none, and not those of remote code.
-        with autocast, rerouted({layer: recomputed(layer.forward) for layer in self.layers[:recomputed_layers]}):
+        forwards = dict(fused or {})
+        forwards |= {layer: recomputed(forwards.get(layer, layer.forward)) for layer in self.layers[:recomputed_layers]}
+        with autocast, rerouted(forwards | (self._tower.forwards(recomputed_layers) if self._tower else {})):
             return self.model(**inputs, use_cache=False, return_dict=True)
 
 
 def _forget_longest_sequence(model: PreTrainedModel) -> None:
     """Dynamic RoPE keeps the scale of the longest sequence so far, until a short one resets it."""
-    rotary = getattr(model.base_model, "rotary_emb", None)
+    rotary = getattr(model.base_model if vision_tower(model) is None else model.get_decoder(), "rotary_emb", None)
     if rotary is not None and getattr(rotary, "rope_type", None) == "dynamic":
         origin = rotary.inv_freq.new_zeros(1, 1)
         rotary(origin, origin.long())

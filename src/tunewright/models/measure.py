@@ -5,6 +5,7 @@ from torch import nn
 
 from tunewright.models.anatomy import LINEAR_LAYERS, count_parameters, decoder_layers, text_config, unwrap
 from tunewright.models.fused import is_joinable
+from tunewright.models.vision import vision_parts
 from tunewright.planning.shape import ModelShape, Widths
 
 
@@ -37,7 +38,8 @@ def measure(model: nn.Module) -> ModelShape:
     largest = max(layers, key=count_parameters)
     trained = [layer for layer in layers if _trains(layer)]
     # Gradients pass through every layer above the lowest trainable weight.
-    lowest = 0 if _trains(embedding) else layers.index(trained[0]) if trained else len(layers)
+    below = any(map(_trains, [embedding, *vision_parts(model)]))
+    lowest = 0 if below else layers.index(trained[0]) if trained else len(layers)
     modules = dict((trained or layers)[0].named_modules())
     norms = {name: module for name, module in modules.items() if "Norm" in type(module).__name__}
     norm_widths = {"q_norm": widths.heads * widths.head, "k_norm": widths.kv_heads * widths.head}

@@ -20,6 +20,7 @@ from tunewright.models.loading import random_model
 logger = logging.getLogger(__name__)
 
 VOCABULARY = 256
+MEDIA_TOKENS = {"image": 1, "video": 2}  # which text never has
 MAX_PARAMETERS = 400_000_000
 # The most that a setting may be, by the pattern of its name.
 CEILINGS = {
@@ -32,6 +33,9 @@ CEILINGS = {
     r"\w*soft_?cap\w*": 1.0,
     r"\w*(drop(out)?(_\w+)?|jitter\w*)": 0.0,
 }
+# Two layers: LLaVA reads the last but one, and in Qwen one has windows and one feeds the language model's layers.
+TOWER = {"num_hidden_layers": 2, "depth": 2, "fullatt_block_indexes": [1], "deepstack_visual_indexes": [0]}
+TOWER_SIZES = ("embed_dim", "hidden_size"), ("num_heads", "num_attention_heads")
 
 
 def miniatures(config: PreTrainedConfig, skeleton: nn.Module) -> Iterator[PreTrainedModel]:
@@ -85,10 +89,12 @@ def _shrink(config: PreTrainedConfig, narrow: bool, kept: int, layers: int) -> P
     parts = [part for name in config.sub_configs if isinstance(part := getattr(config, name, None), PreTrainedConfig)]
     text = config.get_text_config(decoder=True)
     for part in [config, *parts]:
+        is_tower = part is not config and part is not text
         for name, value in vars(part).items():
-            vars(part)[name] = _capped(name, value[:kept] if part is text and _per_layer(value, layers) else value)
-        if part is not config and part is not text:  # a tower that text never enters
-            vars(part).update({name: 1 for name in ("num_hidden_layers", "depth") if name in vars(part)})
+            if not (is_tower and name == "window_size"):  # there it is in pixels
+                vars(part)[name] = _capped(name, value[:kept] if part is text and _per_layer(value, layers) else value)
+        if is_tower:
+            vars(part).update({name: value for name, value in TOWER.items() if name in vars(part)})
 
     def assign(name: str, value: int) -> None:
         for key in name, text.attribute_map.get(name), f"decoder_{name.removeprefix('num_').removeprefix('hidden_')}":
@@ -104,10 +110,23 @@ def _shrink(config: PreTrainedConfig, narrow: bool, kept: int, layers: int) -> P
         assign("hidden_size", text.hidden_size // heads * small_heads // 8 * 8 or text.hidden_size)
         assign("num_attention_heads", small_heads)
         assign("num_key_value_heads", small_kv_heads)
+        if tower := getattr(config, "vision_config", None):
+            _narrow_tower(vars(tower), text.hidden_size)
     return config
 
 
+def _narrow_tower(sizes: dict[str, Any], output: int) -> None:
+    """Its patches stay as they are, so that it takes what the real processor makes."""
+    width, heads = (next(filter(sizes.get, names), None) for names in TOWER_SIZES)
+    if "out_hidden_size" in sizes or width == "embed_dim":  # the projector is inside
+        sizes["out_hidden_size" if "out_hidden_size" in sizes else "hidden_size"] = output
+    if width and heads:
+        sizes[width], sizes[heads] = sizes[width] // sizes[heads] * 2, 2
+
+
 def _capped(name: str, value: Any) -> Any:
+    if value is not None and (medium := re.fullmatch(r"(image|video)_token_(id|index)", name)):
+        return MEDIA_TOKENS[medium[1]]
     if isinstance(value, list):
         return [_capped(name, item) for item in value]
     if isinstance(value, int | float) and not isinstance(value, bool):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 Forward = Callable[..., Any]
@@ -29,3 +29,29 @@ def rerouted(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
 def recomputed(forward: Forward) -> Forward:
     """Keeps only the inputs, and runs again in the backward pass."""
     return partial(checkpoint, forward, use_reentrant=False)
+
+
+def patch_convolutions(model: nn.Module) -> dict[nn.Module, Forward]:
+    """A matmul for each convolution whose stride is its kernel.
+
+    Some chips have no backward pass for these, and on others their kernels are orders of magnitude too slow.
+    """
+    return {
+        module: partial(_embed_patches, module)
+        for module in model.modules()
+        if type(module) in (nn.Conv2d, nn.Conv3d) and _tiles_its_input(module)
+    }
+
+
+def _tiles_its_input(layer: Any) -> bool:
+    unpadded = layer.padding == "valid" or not any(layer.padding)
+    return unpadded and layer.stride == layer.kernel_size and set(layer.dilation) == {1} and layer.groups == 1
+
+
+def _embed_patches(layer: Any, x: Tensor) -> Tensor:
+    """[batch, channel, *extent] -> [batch, output, *grid]"""
+    for axis, size in enumerate(layer.kernel_size, 2):
+        x = x.unfold(axis, size, size)
+    axes = len(layer.kernel_size)
+    patches = x.movedim(1, 1 + axes).flatten(1 + axes)  # [batch, *grid, channel * kernel]
+    return nn.functional.linear(patches, layer.weight.flatten(1), layer.bias).movedim(-1, 1)

@@ -10,12 +10,15 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from tunewright.data.media import Media
 from tunewright.data.sample import TokenSequence
 from tunewright.devices import Device
-from tunewright.models.anatomy import AnyModule, text_config, unwrap
+from tunewright.models.anatomy import AnyModule, text_config, unwrap, vision_tower
 from tunewright.models.fused import FusedDecoder, can_fuse
 from tunewright.models.library import FOREST_ATTENTION, LibraryDecoder
 from tunewright.models.rerouting import rerouted
+from tunewright.models.vision.sight import Sight
+from tunewright.models.vision.speedups import can_fuse_language_model
 from tunewright.ops.forest import build_forest
 from tunewright.ops.head import Head, LogitRule, label_log_probs
 from tunewright.ops.kernels import Kernels
@@ -31,7 +34,11 @@ def candidate_routes(config: PreTrainedConfig, longest: int) -> list[Route]:
         return routes[routes.index(Route.SINGLE) :]
     if any(value for key, value in text.to_dict().items() if re.fullmatch(r"att\w*_p?drop(out)?(_prob)?", key)):
         return routes[routes.index(Route.PADDED) :]
-    return routes if can_fuse(config) else routes[routes.index(Route.FLAT) :]
+    return (
+        routes
+        if (can_fuse if text is config else can_fuse_language_model)(config)
+        else routes[routes.index(Route.FLAT) :]
+    )
 
 
 def _rope_depends_on_length(config: PreTrainedConfig, longest: int) -> bool:
@@ -55,32 +62,64 @@ def _logit_rule(config: PreTrainedConfig) -> LogitRule:
 
 
 class Scorer(nn.Module):
-    def __init__(self, model: nn.Module, route: Route, device: Device, dtype: torch.dtype, kernels: Kernels) -> None:
+    """`media` is needed where the data has images or videos."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        route: Route,
+        device: Device,
+        dtype: torch.dtype,
+        kernels: Kernels,
+        media: Media | None = None,
+    ) -> None:
         super().__init__()
         self.model, self.route, self.device, self.dtype, self.kernels = model, route, device, dtype, kernels
-        inner = unwrap(model)
-        self._fused = FusedDecoder(inner, dtype, kernels) if route is Route.FUSED else None
-        self._library = LibraryDecoder(inner, dtype, kernels)
-        if route is Route.FLAT:
-            inner.set_attn_implementation(FOREST_ATTENTION)
-        elif route is Route.STOCK:
-            inner.set_attn_implementation("eager")  # the only one that has every family's soft-cap and sinks
+        # Whether every micro-batch must call the same modules, whatever media it has, as ranks that share weights do.
+        self.lockstep = False
+        inner, fused, sees = unwrap(model), route is Route.FUSED, vision_tower(model) is not None
+        self._fused = FusedDecoder(inner, dtype, kernels) if fused and not sees else None
+        self._library = LibraryDecoder(inner, dtype, kernels, fused and sees)
+        self._sight = Sight(inner, media, device.upload) if media else None
+        # Only the eager one has every family's soft-cap and sinks. A tower keeps its own.
+        if attention := {Route.FLAT: FOREST_ATTENTION, Route.STOCK: "eager"}.get(route):
+            inner.set_attn_implementation({"text_config": attention} if sees else attention)
+
+    def prefetch(self, sequences: Sequence[TokenSequence]) -> None:
+        """Starts decoding their media in the background. It may be called before or after the step at hand runs."""
+        if self._sight:
+            self._sight.prefetch(sequences)
 
     def forward(self, sequences: Sequence[TokenSequence], recomputed_layers: int = 0) -> Tensor:
         """[label] in fp32, sequence after sequence."""
-        upload = self.device.upload
-        if self.route.is_flat:
-            forest = build_forest(sequences, upload)
-            hidden = (self._fused or self._library.on_forest)(forest, recomputed_layers)
-            return self._through_head(hidden, forest.targets)
+        together = self.route.is_flat or self.route is Route.PADDED
+        batches = [sequences] if together else [[sequence] for sequence in sequences]
+        scored = [self._score(batch, recomputed_layers) for batch in batches]
+        log_probs = scored[0] if len(scored) == 1 else torch.cat(scored)
+        # Text reaches no trainable weight when only the tower is trained, and its gradient is then zero.
+        return log_probs.requires_grad_() if self._sight and torch.is_grad_enabled() else log_probs
 
-        targets = upload(np.concatenate([sequence.ids[sequence.labelled] for sequence in sequences], dtype=np.int64))
-        batches = [sequences] if self.route is Route.PADDED else [[sequence] for sequence in sequences]
-        own_head = self.route is Route.STOCK
-        states = torch.cat([self._library.on_padded(batch, upload, recomputed_layers, own_head) for batch in batches])
-        if own_head:
-            return states.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
-        return self._through_head(states, targets)
+    def _score(self, sequences: Sequence[TokenSequence], recomputed_layers: int) -> Tensor:
+        upload, sight, surplus = self.device.upload, self._sight, 0
+        assert sight or not any(sequence.media for sequence in sequences), "this scorer was given no `media`"
+        if sight and self.lockstep:
+            sequences, surplus = sight.with_every_kind(sequences)
+        if self.route.is_flat:
+            forest, pixels = sight.forest(sequences) if sight else (build_forest(sequences, upload), {})
+            targets = forest.targets
+            if self._fused:
+                states = self._fused(forest, recomputed_layers)
+            else:
+                states = self._library.on_forest(forest, pixels, recomputed_layers)
+        else:
+            targets = upload(np.concatenate([each.ids[each.labelled] for each in sequences], dtype=np.int64))
+            pixels = sight.padded(sequences) if sight else {}
+            states = self._library.on_padded(sequences, pixels, upload, recomputed_layers, self.route is Route.STOCK)
+        if self.route is Route.STOCK:
+            log_probs = states.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
+        else:
+            log_probs = self._through_head(states, targets)
+        return log_probs[:-surplus] if surplus else log_probs
 
     def _through_head(self, hidden: Tensor, targets: Tensor) -> Tensor:
         layer = unwrap(self.model).get_output_embeddings()

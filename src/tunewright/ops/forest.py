@@ -12,14 +12,16 @@ The last query of a segment lines up with its last key, which kernels call "bott
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tunewright.data.sample import TokenSequence
+from tunewright.data.sample import Medium, TokenSequence
 
-Upload = Callable[[NDArray[np.int64]], Tensor]
+Upload = Callable[[NDArray[Any]], Tensor]
+Place = Callable[[TokenSequence], NDArray[np.int64]]  # [axis, token]; one axis stands for all
 
 # Sharing copies keys and values in every layer. A prefix shorter than this does not repay the copy.
 MIN_SHARED_TOKENS = 4
@@ -45,29 +47,31 @@ class Segments:
 @dataclass(frozen=True)
 class Forest:
     ids: Tensor  # [row]
-    positions: Tensor  # [row]
+    positions: Tensor  # [row], or [axis, row]
     segments: Segments
     label_rows: Tensor  # [label] the row that predicts each label, in the order the sequences were given
     targets: Tensor  # [label]
+    media: list[Medium]  # as they lie in the row
 
 
-def inputs_of(sequence: TokenSequence) -> NDArray[np.int32]:
-    """The tokens that some label depends on: all before the last label."""
-    return sequence.ids[: len(sequence) - 1 - int(sequence.labelled[::-1].argmax())]
+def inputs_of(sequence: TokenSequence) -> NDArray[np.int64]:
+    """What some label depends on: all before the last label. Two images' tokens differ here unless the files are one."""
+    return sequence.identities()[: len(sequence) - 1 - int(sequence.labelled[::-1].argmax())]
 
 
-def shared_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+def shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     length = int(differences[0]) if len(differences) else length
     return length if length >= MIN_SHARED_TOKENS else 0
 
 
-def build_forest(sequences: Sequence[TokenSequence], upload: Upload) -> Forest:
+def build_forest(sequences: Sequence[TokenSequence], upload: Upload, place: Place | None = None) -> Forest:
     inputs = [inputs_of(sequence) for sequence in sequences]
     paths: dict[int, NDArray[np.int64]] = {}  # for each sequence, the row of each of its tokens
     ids, positions, key_rows, query_bounds, key_bounds = [], [], [], [0], [0]
-    previous, path = np.empty(0, np.int32), np.empty(0, np.int64)
+    previous, path = np.empty(0, np.int64), np.empty(0, np.int64)
+    media: list[Medium] = []
     for index in sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes()):
         tokens = inputs[index]
         shared = shared_length(previous, tokens)
@@ -75,8 +79,10 @@ def build_forest(sequences: Sequence[TokenSequence], upload: Upload) -> Forest:
         paths[index] = path = np.concatenate([path[:shared], np.arange(start, end)])
         previous = tokens
         if end > start:  # a repeated sequence adds nothing
-            ids.append(tokens[shared:])
-            positions.append(np.arange(shared, len(tokens)))
+            sequence, new = sequences[index], slice(shared, len(tokens))
+            ids.append(sequence.ids[new])
+            positions.append(place(sequence)[:, new] if place else np.arange(shared, len(tokens)))
+            media += [placed.medium for placed in sequence.media if shared <= placed.start < len(tokens)]
             key_rows.append(path)
             query_bounds.append(end)
             key_bounds.append(key_bounds[-1] + len(path))
@@ -85,7 +91,11 @@ def build_forest(sequences: Sequence[TokenSequence], upload: Upload) -> Forest:
     targets = [sequence.ids[sequence.labelled] for sequence in sequences]
 
     def tensor(pieces: Sequence[NDArray[np.integer] | list[int]]) -> Tensor:
-        return upload(np.concatenate(pieces, dtype=np.int64))
+        return upload(np.concatenate(pieces, -1, dtype=np.int64))
+
+    if place:
+        axes = max(map(len, positions))
+        positions = [np.broadcast_to(piece, (axes, piece.shape[1])) for piece in positions]
 
     segments = Segments(
         query_bounds,
@@ -96,4 +106,4 @@ def build_forest(sequences: Sequence[TokenSequence], upload: Upload) -> Forest:
         longest_key=int(np.diff(key_bounds).max()),
         key_rows=tensor(key_rows) if key_bounds != query_bounds else None,
     )
-    return Forest(tensor(ids), tensor(positions), segments, tensor(label_rows), tensor(targets))
+    return Forest(tensor(ids), tensor(positions), segments, tensor(label_rows), tensor(targets), media)

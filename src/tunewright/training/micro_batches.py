@@ -42,7 +42,7 @@ def cut(groups: Sequence[Sample], budget: int, route: Route) -> list[MicroBatch]
 
 
 def _fill_rows(groups: Sequence[Sample], budget: int, enough: float) -> list[MicroBatch]:
-    nothing = previous = np.empty(0, np.int32)
+    nothing = previous = np.empty(0, np.int64)
     batches: list[MicroBatch] = []
     for group in groups:
         cost = _added_tokens(group, previous)
@@ -55,7 +55,7 @@ def _fill_rows(groups: Sequence[Sample], budget: int, enough: float) -> list[Mic
     return batches
 
 
-def _added_tokens(group: Sample, previous: NDArray[np.int32]) -> int:
+def _added_tokens(group: Sample, previous: NDArray[np.int64]) -> int:
     cost = 0
     for inputs in map(inputs_of, group):
         shared = shared_length(previous, inputs)

@@ -7,7 +7,7 @@ log-probabilities and gradients is chosen. Then the miniature takes a whole step
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from tunewright.data.media import Media
 from tunewright.data.sample import TokenSequence
 from tunewright.devices import CpuDevice, Device
 from tunewright.errors import DeviceError
 from tunewright.models.anatomy import trainable_parameters
 from tunewright.models.loading import place, random_model
-from tunewright.models.miniature import VOCABULARY, miniatures, stand_in_config, stir
+from tunewright.models.miniature import MEDIA_TOKENS, VOCABULARY, miniatures, stand_in_config, stir
 from tunewright.models.scorer import Scorer
 from tunewright.ops.kernels import Kernels
 from tunewright.ops.twin_check import relative_error
@@ -44,15 +45,29 @@ class Outcome:
     gradients: list[Tensor]
 
 
-def _sequences() -> list[TokenSequence]:
-    """Two that share a prefix and two that do not, longer than the miniature's windows."""
+def _sequences(media: Media | None) -> list[TokenSequence]:
+    """Two that share a prefix and two that do not, longer than the miniature's windows. Three have media, if any do."""
     tokens = np.random.default_rng(0).integers(4, VOCABULARY, (4, 28), dtype=np.int32)
     tokens[1, :9] = tokens[0, :9]
-    return [TokenSequence(row[:end], np.arange(end) > 5) for row, end in zip(tokens, (28, 19, 23, 10), strict=True)]
+    texts = [TokenSequence(row[:end], np.arange(end) > 5) for row, end in zip(tokens, (28, 19, 23, 10), strict=True)]
+    if not media:
+        return texts
+    first, last = (_in_miniature(media.blanks[index]) for index in (0, -1))
+    rests = [TokenSequence(text.ids[3:], text.labelled[3:]) for text in texts]
+    return [
+        TokenSequence.joined([text.prefix(3), blank, rest])
+        for text, blank, rest in zip(texts, (first, first, last), rests, strict=False)
+    ] + texts[3:]
 
 
-def _run(scorer: Scorer, backward: Callable[[Tensor], None] = Tensor.backward) -> Outcome:
-    log_probs = scorer(_sequences(), recomputed_layers=0 if scorer.route is Route.STOCK else 1)
+def _in_miniature(blank: TokenSequence) -> TokenSequence:
+    [(medium, start, _)] = blank.media
+    ids = np.where(blank.ids == blank.ids[start], MEDIA_TOKENS[medium.kind], 4 + blank.ids % (VOCABULARY - 4))
+    return replace(blank, ids=ids.astype(np.int32))
+
+
+def _run(scorer: Scorer, media: Media | None, backward: Callable[[Tensor], None] = Tensor.backward) -> Outcome:
+    log_probs = scorer(_sequences(media), recomputed_layers=0 if scorer.route is Route.STOCK else 1)
     backward(-log_probs.mean())
     parameters = trainable_parameters(scorer.model).values()
     gradients = [torch.zeros(p.shape) if p.grad is None else p.grad.to("cpu", copy=True) for p in parameters]
@@ -60,9 +75,17 @@ def _run(scorer: Scorer, backward: Callable[[Tensor], None] = Tensor.backward) -
 
 
 class Rehearsal:
-    def __init__(self, config: PreTrainedConfig, skeleton: nn.Module, tune: Callable[[PreTrainedModel], nn.Module]):
+    """With `media`, the miniature's tower is given pictures from the real processor."""
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        skeleton: nn.Module,
+        tune: Callable[[PreTrainedModel], nn.Module],
+        media: Media | None = None,
+    ) -> None:
         torch.manual_seed(0)
-        self._is_faithful = True
+        self._is_faithful, self._media = True, media
         for model in miniatures(config, skeleton):
             try:
                 self._adopt(tune(model))
@@ -70,7 +93,7 @@ class Rehearsal:
             except Exception:
                 logger.debug("A miniature did not run", exc_info=True)
         # The device can still be tried, on a stand-in.
-        self._is_faithful = False
+        self._is_faithful, self._media = False, None
         with blaming_the_operator("The CPU"):
             self._adopt(random_model(stand_in_config()))
         logger.warning("This architecture cannot be shrunk for a rehearsal, so it runs as transformers wrote it.")
@@ -78,7 +101,7 @@ class Rehearsal:
     def _adopt(self, miniature: nn.Module) -> None:
         self._miniature = miniature.train()
         stir(miniature)
-        self._expected = _run(self._on_host(Route.STOCK))
+        self._expected = _run(self._on_host(Route.STOCK), self._media)
 
     def fastest_route(self, candidates: Sequence[Route]) -> Route:
         if not self._is_faithful:
@@ -86,11 +109,11 @@ class Rehearsal:
         return next(route for route in candidates if route is Route.STOCK or self._agrees(route))
 
     def _on_host(self, route: Route) -> Scorer:
-        return Scorer(copy.deepcopy(self._miniature), route, CpuDevice(), torch.float32, Kernels())
+        return Scorer(copy.deepcopy(self._miniature), route, CpuDevice(), torch.float32, Kernels(), self._media)
 
     def _agrees(self, route: Route) -> bool:
         try:
-            actual, expected = _run(self._on_host(route)), self._expected
+            actual, expected = _run(self._on_host(route), self._media), self._expected
             # A gradient that is zero in theory, such as a key bias's, is all rounding.
             floor = 1e-3 * max(float(gradient.norm()) for gradient in expected.gradients)
             pairs = zip(actual.gradients, expected.gradients, strict=True)
@@ -124,7 +147,7 @@ class Rehearsal:
         scaled = optimizer.scaler.is_enabled()
         if scaled:
             optimizer.scaler.load_state_dict(optimizer.scaler.state_dict() | {"scale": LOSS_SCALE})
-        actual = _run(Scorer(model, route, device, dtype, kernels), optimizer.backward)
+        actual = _run(Scorer(model, route, device, dtype, kernels, self._media), self._media, optimizer.backward)
         gradient, expected = (torch.cat([g.flatten() for g in run.gradients]) for run in (actual, self._expected))
 
         flatten = partial(nn.utils.parameters_to_vector, optimizer.parameters.values())

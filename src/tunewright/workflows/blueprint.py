@@ -1,28 +1,34 @@
 """All that is known of a job before any weight is read. `plan` shows it, and `train` carries it out."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 import psutil
 import torch
 from torch import nn
 
-from tunewright.data import PreparedData
+from tunewright.data import PreparedData, prepare_data
+from tunewright.data.media import Media, load_media
 from tunewright.devices import Device, open_device
 from tunewright.doctor import describe_torch, language, unusable_card
-from tunewright.errors import DeviceError
+from tunewright.errors import DeviceError, RecipeError
 from tunewright.hardware import host_memory
 from tunewright.hub import adapter_folder
+from tunewright.models.anatomy import trainable_parameters, vision_tower
 from tunewright.models.loading import load_config, random_model
 from tunewright.models.measure import measure
+from tunewright.models.positions import stretched
 from tunewright.models.scorer import candidate_routes
 from tunewright.models.tuning import tune_structure
+from tunewright.models.vision import vision_parts
 from tunewright.planning.plan import Machine, Workload
 from tunewright.planning.remedies import Job, remedies
 from tunewright.planning.summary import PlanSummary
 from tunewright.recipe import Recipe, TuningSettings
 from tunewright.training.order import Order
 from tunewright.training.rehearsal import Rehearsal
+from tunewright.training.update_rules import require_update_rule
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -45,15 +51,25 @@ def machine_with(device: Device) -> Machine:
 
 
 class Blueprint:
-    def __init__(self, recipe: Recipe) -> None:
+    """The data is prepared when it is first asked for: at once for a model with a tower, whose route depends on it."""
+
+    def __init__(self, recipe: Recipe, prepare: Callable[[], PreparedData] | None = None) -> None:
         self.recipe = recipe
-        self.config = load_config(recipe.model)
+        self._prepare = prepare or partial(prepare_data, recipe.model, recipe.data, recipe.encoding, recipe.schedule)
+        require_update_rule(recipe.optimizer)
+        config = load_config(recipe.model)
         self.adapters = [adapter_folder(name, recipe.model) for name in recipe.tuning.adapter_name_or_path]
+        self.config = stretched(config, recipe, self.adapters)
         skeleton = self._skeleton(recipe.tuning)
+        self.media = None if vision_tower(skeleton) is None else self._media(skeleton)
         self.shape = measure(skeleton)
         tune = partial(tune_structure, settings=recipe.tuning, adapters=self.adapters)
-        self.rehearsal = Rehearsal(self.config, skeleton, tune)
+        self.rehearsal = Rehearsal(self.config, skeleton, tune, self.media)
         self.route = self.rehearsal.fastest_route(candidate_routes(self.config, recipe.encoding.cutoff_len))
+
+    @cached_property
+    def data(self) -> PreparedData:
+        return self._prepare()
 
     def summary(self, data: PreparedData, order: Order, machine: Machine) -> PlanSummary:
         recipe, tuning, samples = self.recipe, self.recipe.tuning, data.train
@@ -70,6 +86,17 @@ class Blueprint:
             )
         name = recipe.model.model_name_or_path
         return PlanSummary(name, tuning.finetuning_type, len(samples), order.samples_per_step, order.steps, plan, fixes)
+
+    def _media(self, skeleton: nn.Module) -> Media | None:
+        if kinds := self.data.media_kinds:
+            return load_media(self.recipe.model, self.recipe.encoding, kinds)
+        seeing = {parameter for part in vision_parts(skeleton) for parameter in part.parameters()}
+        if seeing.issuperset(trainable_parameters(skeleton).values()):
+            raise RecipeError(
+                "freeze_language_model: the data has no images or videos, so nothing that is trained would be reached.",
+                "Add data that has some, or set freeze_language_model: false.",
+            )
+        return None
 
     def _skeleton(self, tuning: TuningSettings) -> nn.Module:
         with torch.device("meta"):

@@ -21,13 +21,13 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunewright"
 
 
-def cached_store(key: str, fill: Callable[[Path], None], *, rebuild: bool) -> TokenStore:
+def cached_store(key: str, fill: Callable[[Path], None], is_current: Callable[[TokenStore], bool]) -> TokenStore:
     folder = cache_root() / "tokens" / key
     try:
         with _locked(folder.with_suffix(".lock")):
-            if not rebuild:
-                with suppress(OSError, ValueError):  # absent, or damaged since it was written
-                    return TokenStore(folder)
+            with suppress(OSError, ValueError):  # absent, or damaged since it was written
+                if is_current(store := TokenStore(folder)):
+                    return store
             shutil.rmtree(folder, ignore_errors=True)
             # The lock makes this name ours, so whatever a killed run left there is cleared.
             with written_whole(folder, draft=folder.with_suffix(".partial")) as draft:

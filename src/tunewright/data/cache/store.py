@@ -1,14 +1,16 @@
 """One data set's tokens, as a folder of Arrow files.
 
-tokens.arrow      a record per sequence: `ids`, `labelled`. Memory-mapped, and touched only where it is read.
+tokens.arrow      a record per sequence: `ids`, `labelled`, `media` as JSON. Memory-mapped, and read only where needed.
 sequences.arrow   a record per sequence: `length`, `labels`.
 rows.arrow        a record per usable row: how many `sequences` it made, and its `position` in the source.
 summary.json      what became of the rows, and a hash of the tokens.
+media.json        where each file that the rows name was found, with its size and time.
 
 The counts have files of their own so that selecting and packing never page the tokens in.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,13 +22,15 @@ import xxhash
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from tunewright.data.media.references import Found
 from tunewright.data.report import FileTally
-from tunewright.data.sample import Sample, TokenSequence
+from tunewright.data.sample import Kind, Medium, Placed, Sample, TokenSequence
 
 FORMAT = 1
 Ints = NDArray[np.int32]
+_BYTES = pa.list_(pa.uint8())  # which need no copy
 SCHEMAS = {
-    "tokens": pa.schema({"ids": pa.list_(pa.int32()), "labelled": pa.list_(pa.uint8())}),  # bytes, to need no copy
+    "tokens": pa.schema({"ids": pa.list_(pa.int32()), "labelled": _BYTES, "media": _BYTES}),
     "sequences": pa.schema({"length": pa.int32(), "labels": pa.int32()}),
     "rows": pa.schema({"sequences": pa.int32(), "position": pa.int32()}),
 }
@@ -37,6 +41,7 @@ class Summary(BaseModel):
     notes: list[str]
     digest: str
     batch_sizes: list[int]  # sequences in each record batch of tokens.arrow
+    media_kinds: list[Kind]
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class TokenBlock:
     labels: Ints  # per sequence
     sequences: Ints  # per row
     positions: Ints  # per row
+    media: dict[int, tuple[Placed, ...]]  # of the sequences that have any
 
     @classmethod
     def of(cls, samples: Sequence[Sample], positions: Sequence[int]) -> "TokenBlock":
@@ -62,6 +68,7 @@ class TokenBlock:
             labels=np.add.reduceat(labelled, bounds_of(lengths)[:-1], dtype=np.int32),
             sequences=np.array([len(sample) for sample in samples], np.int32),
             positions=np.array(positions, np.int32),
+            media={index: sequence.media for index, sequence in enumerate(sequences) if sequence.media},
         )
 
 
@@ -70,7 +77,8 @@ class StoreWriter(ExitStack):
         super().__init__()
         self.folder = folder
         self.batch_sizes: list[int] = []
-        self.digests = [xxhash.xxh3_128() for _ in range(3)]  # one a column, so that batch boundaries do not matter
+        self.digests = [xxhash.xxh3_128() for _ in range(4)]  # one a column, so that batch boundaries do not matter
+        self.media_kinds: set[Kind] = set()
         self.writers = {}
         for name, schema in SCHEMAS.items():
             file = self.enter_context(pa.OSFile(str(folder / f"{name}.arrow"), "wb"))
@@ -80,18 +88,38 @@ class StoreWriter(ExitStack):
         offsets = _to_arrow(bounds_of(block.lengths))
         tokens = [pa.ListArray.from_arrays(offsets, _to_arrow(x)) for x in (block.ids, block.labelled.view(np.uint8))]
         for name, columns in (
-            ("tokens", tokens),
+            ("tokens", [*tokens, self._media_column(block)]),
             ("sequences", [_to_arrow(block.lengths), _to_arrow(block.labels)]),
             ("rows", [_to_arrow(block.sequences), _to_arrow(block.positions)]),
         ):
             self.writers[name].write_batch(pa.RecordBatch.from_arrays(columns, schema=SCHEMAS[name]))
-        for digest, column in zip(self.digests, (block.ids, block.labelled, block.lengths), strict=True):
+        for digest, column in zip(self.digests, (block.ids, block.labelled, block.lengths), strict=False):
             digest.update(column.data)
         self.batch_sizes.append(len(block.lengths))
 
-    def finish(self, files: list[FileTally], notes: Sequence[str]) -> None:
+    def _media_column(self, block: TokenBlock) -> pa.Array:
+        sizes, records = np.zeros(len(block.lengths), np.int32), []
+        for index, media in block.media.items():
+            records.append(json.dumps(media).encode())
+            sizes[index] = len(records[-1])
+            for (kind, files), *_ in media:
+                self.media_kinds.add(kind)
+                # Not their folders, so that a run can be resumed where the data has moved to.
+                self.digests[-1].update("".join(file.rpartition("/")[2] for file in files).encode())
+        return pa.ListArray.from_arrays(
+            _to_arrow(bounds_of(sizes)), _to_arrow(np.frombuffer(b"".join(records), np.uint8))
+        )
+
+    def finish(self, files: list[FileTally], notes: Sequence[str], found: Mapping[str, Found]) -> None:
         digest = xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in self.digests))
-        summary = Summary(files=files, notes=list(notes), digest=digest, batch_sizes=self.batch_sizes)
+        summary = Summary(
+            files=files,
+            notes=list(notes),
+            digest=digest,
+            batch_sizes=self.batch_sizes,
+            media_kinds=sorted(self.media_kinds),
+        )
+        (self.folder / "media.json").write_text(json.dumps(found), encoding="utf-8")
         (self.folder / "summary.json").write_text(summary.model_dump_json(), encoding="utf-8")
 
 
@@ -117,7 +145,12 @@ class TokenStore:
         batch, at = self._tokens.get_batch(number), index - int(self._batch_starts[number])
         # Copies, so that callers may write to them or hand them to torch.
         ids, labelled = batch.column(0)[at].values, batch.column(1)[at].values
-        return TokenSequence(_to_numpy(ids, np.int32).copy(), _to_numpy(labelled, np.bool_).copy())
+        media = _placed(batch.column(2)[at].values) if self.summary.media_kinds else ()
+        return TokenSequence(_to_numpy(ids, np.int32).copy(), _to_numpy(labelled, np.bool_).copy(), media)
+
+    def media_files(self) -> dict[str, Found]:
+        """By the name that the rows give each."""
+        return {name: Found(*found) for name, found in json.loads((self.folder / "media.json").read_bytes()).items()}
 
     def column(self, name: str) -> Ints:
         """A column of sequences.arrow or rows.arrow."""
@@ -133,6 +166,11 @@ class TokenStore:
     @property
     def rows(self) -> int:
         return sum(tally.kept for tally in self.summary.files)
+
+
+def _placed(record: pa.Array) -> tuple[Placed, ...]:
+    media = json.loads(_to_numpy(record, np.uint8).tobytes()) if len(record) else []
+    return tuple(Placed(Medium(kind, tuple(files)), start, end) for (kind, files), start, end in media)
 
 
 def bounds_of(sizes: NDArray[np.integer]) -> Ints:

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,9 +13,10 @@ import numpy as np
 
 from tunewright.data.cache.store import StoreWriter, TokenBlock
 from tunewright.data.cache.workers import ordered_map
-from tunewright.data.conversation import UnusableRow
+from tunewright.data.conversation import Conversation, UnusableRow
 from tunewright.data.layouts import Layout
 from tunewright.data.layouts.values import UnsupportedRow
+from tunewright.data.media.references import EMBEDDED, Found, find
 from tunewright.data.packing import cut_into_blocks
 from tunewright.data.report import FileTally
 from tunewright.data.selection import draw_rows
@@ -55,16 +56,25 @@ class Chunk(NamedTuple):
 
 
 def fill_store(
-    folder: Path, source: Source, layout: Layout, quota: Quota, encoder: "Encoder", block_length: int, workers: int
+    folder: Path,
+    source: Source,
+    layout: Layout,
+    quota: Quota,
+    encoder: "Encoder",
+    media_folders: Sequence[Path],
+    block_length: int,
+    workers: int,
 ) -> None:
     tallies = [FileTally() for _ in source.files]
-    encode = partial(_encode, list(source.files), layout, encoder, block_length)
+    encode = partial(_encode, list(source.files), layout, encoder, media_folders, block_length)
+    media_files: dict[str, Found] = {}
     tokens_due, rows_due = quota.enough or (0, 0)
     last_said = time.monotonic()
     chunks = _chunks(source, layout, quota, tallies)
     with StoreWriter(folder) as writer, closing(ordered_map(encode, chunks, workers)) as results:
-        for file, tally, block in results:
+        for file, tally, block, found in results:
             tallies[file].add(tally)
+            media_files |= found
             if block:
                 writer.append(block)
                 rows_due -= tally.kept if tokens_due <= 0 else 0
@@ -78,7 +88,7 @@ def fill_store(
         if quota.enough:  # how far the reader ran ahead depends on the number of workers
             for tally in tallies:
                 tally.rows = tally.kept + tally.dropped
-        writer.finish(tallies, encoder.notes)
+        writer.finish(tallies, encoder.notes, media_files)
 
 
 def _chunks(source: Source, layout: Layout, quota: Quota, tallies: list[FileTally]) -> Iterator[Chunk]:
@@ -105,13 +115,21 @@ def _chunks(source: Source, layout: Layout, quota: Quota, tallies: list[FileTall
 
 
 def _encode(
-    files: list[str], layout: Layout, encoder: "Encoder", block_length: int, chunk: Chunk
-) -> tuple[int, FileTally, TokenBlock | None]:
-    tally = FileTally()
+    files: list[str], layout: Layout, encoder: "Encoder", media_folders: Sequence[Path], block_length: int, chunk: Chunk
+) -> tuple[int, FileTally, TokenBlock | None, dict[str, Found]]:
+    tally, found = FileTally(), dict[str, Found]()
     readable = []
     for position, row in zip(chunk.positions, chunk.rows, strict=True):
         try:
-            readable.append((position, row, layout.read(row.fields)))
+            reading = layout.read(row.fields)
+            if isinstance(reading.content, Conversation) and reading.content.media:
+                if not encoder.media:
+                    raise UnsupportedRow(
+                        "has images or videos, and the model reads only text",
+                        "Choose a vision-language model, or a data set without media.",
+                    )
+                reading = reading._replace(content=_with_whole_paths(reading.content, media_folders, found))
+            readable.append((position, row, reading))
         except UnusableRow as fault:
             tally.drop(str(fault), 1, [(row.number, row.line)])
         except UnsupportedRow as refusal:
@@ -124,7 +142,7 @@ def _encode(
     results = encoder.encode([reading.content for _, _, reading in readable]) if readable else []
     for (position, row, reading), encoded in zip(readable, results, strict=True):
         if isinstance(encoded, UnusableRow):
-            tally.drop(str(encoded), 1, [(row.number, row.line)])
+            tally.drop(str(encoded), 1, [(row.number, row.line)], encoded.detail)
             continue
         plain_text = isinstance(reading.content, str)
         samples.append(cut_into_blocks(encoded.sample[0], block_length, bos) if plain_text else encoded.sample)
@@ -136,4 +154,13 @@ def _encode(
             tally.cut_tokens += encoded.cut_tokens
             tally.dropped_turns += encoded.dropped_turns
     tally.kept = len(samples)
-    return chunk.file, tally, TokenBlock.of(samples, positions) if samples else None
+    return chunk.file, tally, TokenBlock.of(samples, positions) if samples else None, found
+
+
+def _with_whole_paths(row: Conversation, folders: Sequence[Path], found: dict[str, Found]) -> Conversation:
+    """Adds to `found`."""
+
+    def whole(file: str) -> str:
+        return file if file.startswith(EMBEDDED) else found.setdefault(file, find(file, folders)).path
+
+    return replace(row, media=tuple(medium._replace(files=tuple(map(whole, medium.files))) for medium in row.media))

@@ -8,6 +8,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import traceback
 from collections.abc import Callable, Generator, Iterable
 from itertools import chain, islice
@@ -93,6 +94,8 @@ def _serve(function: Callable[[Any], Any], pipe: Connection, parent_ends: list[C
         end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the processes already fill the cores
+    if torch := sys.modules.get("torch"):  # a processor may call it, and its pool of threads did not survive the fork
+        torch.set_num_threads(1)
     gc.set_threshold(100_000)
     try:
         while True:

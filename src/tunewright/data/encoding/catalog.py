@@ -18,7 +18,9 @@ class NamedTemplate:
 
     def source(self) -> str:
         """The Jinja text with its includes written out, since a chat template is saved as one file."""
-        return re.sub(r"\{%- include '(.+?)' %\}\n", lambda found: _read(found[1]), _read(f"{self.file}.jinja"))
+        return re.sub(
+            r"\{%- include '(.+?)' %\}\n", lambda found: template_part(found[1]), template_part(f"{self.file}.jinja")
+        )
 
 
 _VICUNA_SYSTEM = (
@@ -63,7 +65,7 @@ def template_source(name: str | None) -> str | None:
             return Path(name).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise RecipeError(f"template: cannot read {name}: {error}", "Give the path of a UTF-8 file.") from error
-    other_names = _read("other_names.txt").split()
+    other_names = template_part("other_names.txt").split()
     if name in other_names:
         return None
     close = get_close_matches(name.lower(), [*NAMED_TEMPLATES, *other_names], n=1)
@@ -73,5 +75,5 @@ def template_source(name: str | None) -> str | None:
     )
 
 
-def _read(file: str) -> str:
+def template_part(file: str) -> str:
     return (FOLDER / file).read_text(encoding="utf-8")

@@ -3,19 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from tunewright.data.conversation import Conversation, Message, UnusableRow
 from tunewright.data.encoding.catalog import template_source
+from tunewright.data.encoding.media_turns import anchored, anchors_in
 from tunewright.data.encoding.reasoning import split_reasoning
 from tunewright.data.encoding.renderer import PROBE, Renderer, Tools
 from tunewright.data.encoding.template import choose_template, thinking_switch, with_constant
 from tunewright.data.encoding.truncation import Truncator
 from tunewright.data.encoding.turns import Turn, TurnSplitter
 from tunewright.data.encoding.vocabulary import Ids, Span, Vocabulary, declared_stop_ids, load_tokenizer, shared_length
-from tunewright.data.sample import Sample, TokenSequence
+from tunewright.data.media import Media, load_media
+from tunewright.data.media.processing import Arrays, joined, token_types
+from tunewright.data.sample import Placed, Sample, TokenSequence
 from tunewright.errors import RecipeError
 from tunewright.hub import model_folder
 from tunewright.recipe.settings import EncodingSettings, ModelSettings
@@ -44,13 +48,17 @@ def load_encoder(model: ModelSettings, settings: EncodingSettings) -> "Encoder":
     template_source(settings.template)  # a mistyped name should not wait for a download
     tokenizer = load_tokenizer(model)
     stop_ids = [id_ for id_ in declared_stop_ids(model_folder(model, weights=False)) if 0 <= id_ < len(tokenizer)]
-    return (Encoder if settings.stage == "pt" else ChatEncoder)(Vocabulary(tokenizer), settings, stop_ids)
+    kind = Encoder if settings.stage == "pt" else ChatEncoder
+    return kind(Vocabulary(tokenizer), settings, stop_ids, load_media(model, settings))
 
 
 class Encoder:
-    """Encodes plain text. `tokenizer` is to be saved with the result, and `stop_token_ids` in its generation config."""
+    """Encodes plain text. It is saved with the result, and `stop_token_ids` belong in the generation config."""
 
-    def __init__(self, vocabulary: Vocabulary, settings: EncodingSettings, stop_ids: list[int]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, settings: EncodingSettings, stop_ids: list[int], media: Media | None = None
+    ) -> None:
+        self.media = media  # None for a model that reads only text
         self._vocabulary = vocabulary
         self._settings = settings
         self.tokenizer = vocabulary.tokenizer
@@ -65,6 +73,37 @@ class Encoder:
         located = self._vocabulary.locate([(text, []) for text in texts])
         return [self._document(row, ids) for row, (ids, _) in zip(rows, located, strict=True)]
 
+    def save(self, folder: Path) -> None:
+        """The tokenizer and any processor, with the template that was trained on."""
+        self.tokenizer.save_pretrained(folder)
+        if self.media:
+            self.media.save(folder)
+
+    def prompt(self, row: Conversation | str) -> TokenSequence:
+        """The tokens that an answer to the last message would follow in training, with their media, and uncut.
+
+        In a conversation, `<image>` and `<video>` stand for its `media`, in order. A `Medium` names files by path, and
+        any path is opened, so a server must vet them. `media.image_uri` makes a name for a Pillow image. Raises
+        UnusableRow. The prompt of a prepared sequence is its `prefix`, up to the first label of an answer.
+        """
+        if not isinstance(row, str):
+            raise UnusableRow("stage pt takes plain text, and this is a conversation")
+        ids = np.array([*self._vocabulary.leading_ids, *self._vocabulary.ids(row)], np.int32)
+        return TokenSequence(ids, np.zeros(len(ids), np.bool_))
+
+    def generation_inputs(self, prompts: Sequence[TokenSequence]) -> Arrays:
+        """Keyword arguments for `generate`, padded on the left, with pixels made as in training. Floats are fp32."""
+        ids = np.full((len(prompts), max(map(len, prompts))), self.tokenizer.pad_token_id, np.int64)
+        by_token = {"input_ids": ids, "attention_mask": np.zeros_like(ids)}
+        for row, prompt in enumerate(prompts):
+            ids[row, : len(prompt)], by_token["attention_mask"][row, : len(prompt)] = prompt.ids, 1
+        media = [placed for prompt in prompts for placed in prompt.media]
+        pixels = {placed.medium: self.media.pixels(placed) for placed in media if self.media}
+        by_token |= token_types(prompts, pixels)
+        shifts = [-len(prompt) for prompt in prompts]
+        padded = {name: np.stack([*map(np.roll, rows, shifts)]) for name, rows in by_token.items()}
+        return padded | joined([pixels[placed.medium] for placed in media])
+
     def _document(self, row: Conversation | str, ids: Ids) -> Encoded | UnusableRow:
         if not isinstance(row, str):
             return UnusableRow("stage pt trains on plain text, and this is a conversation")
@@ -77,10 +116,12 @@ class Encoder:
 class ChatEncoder(Encoder):
     """Encodes conversations too."""
 
-    def __init__(self, vocabulary: Vocabulary, settings: EncodingSettings, stop_ids: list[int]) -> None:
-        super().__init__(vocabulary, settings, stop_ids)
+    def __init__(
+        self, vocabulary: Vocabulary, settings: EncodingSettings, stop_ids: list[int], media: Media | None = None
+    ) -> None:
+        super().__init__(vocabulary, settings, stop_ids, media)
         tokenizer = self.tokenizer
-        template = choose_template(settings, vocabulary)
+        template = choose_template(settings, vocabulary, media)
         self._renderer = Renderer(template.source, tokenizer.special_tokens_map)
         if settings.default_system and "system messages" in self._renderer.omits:
             raise RecipeError(
@@ -113,14 +154,37 @@ class ChatEncoder(Encoder):
                 drafts.append(reason)
         texts = [text for draft in drafts if isinstance(draft, _Draft) for text in draft.texts]
         located = iter(self._vocabulary.locate(texts))
-        return [
-            self._finish(draft, list(islice(located, len(draft.texts)))) if isinstance(draft, _Draft) else draft
-            for draft in drafts
-        ]
+        results: list[Encoded | UnusableRow] = []
+        for draft in drafts:
+            try:
+                if isinstance(draft, _Draft):
+                    draft = self._finish(draft, list(islice(located, len(draft.texts))))
+                results.append(draft)
+            except UnusableRow as reason:
+                results.append(reason)
+        return results
+
+    def prompt(self, row: Conversation | str) -> TokenSequence:
+        if isinstance(row, str):
+            return super().prompt(row)
+        messages = self._messages(row)
+        text = self._renderer.render(messages, row.tools or None, prompt=True)
+        if not _is_unicode(text):
+            raise UnusableRow(_BROKEN_CHARACTER)
+        ids = np.array(self._vocabulary.ids(text), np.int32)
+        return TokenSequence(ids, np.zeros(len(ids), np.bool_), self._place(ids, messages))
+
+    def _messages(self, row: Conversation) -> list[Message]:
+        self._renderer.check(row)
+        if row.media and not self.media:
+            raise UnusableRow("images or videos, and the model reads only text")
+        return [self._prepare(message) for message in (anchored(row, self.media) if self.media else row.messages)]
+
+    def _place(self, ids: Ids, messages: list[Message]) -> tuple[Placed, ...]:
+        return self.media.place(ids, [(a.medium, a.expansion) for a in anchors_in(messages)]) if self.media else ()
 
     def _draft(self, row: Conversation) -> _Draft:
-        self._renderer.check(row)
-        messages, tools = [self._prepare(message) for message in row.messages], row.tools or None
+        messages, tools = self._messages(row), row.tools or None
         roles = [message["role"] for message in messages]
         # A greeting that opens the conversation answers nothing, and is only context.
         first = roles.index("user") if "user" in roles else len(roles)
@@ -152,7 +216,7 @@ class ChatEncoder(Encoder):
             return {"thinking": reasoning, **message}  # the name that some templates read
         return message
 
-    def _finish(self, draft: _Draft, located: list[_Tokens]) -> Encoded | UnusableRow:
+    def _finish(self, draft: _Draft, located: list[_Tokens]) -> Encoded:
         """Keeps the turns that fit whole. If none does, the first is made to fit."""
         limit = self._settings.cutoff_len
         kept: list[_Tokens] = []
@@ -163,17 +227,16 @@ class ChatEncoder(Encoder):
             if len(whole) < len(spans):
                 break
         if kept:
-            return Encoded(self._label(kept), 0, len(draft.answers) - sum(len(spans) for _, spans in kept))
+            dropped_turns = len(draft.answers) - sum(len(spans) for _, spans in kept)
+            return Encoded(self._label(kept, draft.messages), 0, dropped_turns)
         index = draft.answers[0]
-        try:
-            fitted = self._truncator.fit(draft.messages[:index], draft.messages[index], draft.tools)
-        except UnusableRow as reason:
-            return reason
+        fitted = self._truncator.fit(draft.messages[:index], draft.messages[index], draft.tools)
         [(ids, spans)] = self._vocabulary.locate(_chain([fitted.turn]))
         cut_tokens = fitted.cut_tokens + max(0, spans[0][1] - limit)  # a cut answer loses its end token first
-        return Encoded(self._label([(ids[:limit], spans)]), cut_tokens, fitted.dropped_turns + len(draft.answers) - 1)
+        sample = self._label([(ids[:limit], spans)], fitted.history)
+        return Encoded(sample, cut_tokens, fitted.dropped_turns + len(draft.answers) - 1)
 
-    def _label(self, sequences: list[_Tokens]) -> Sample:
+    def _label(self, sequences: list[_Tokens], messages: list[Message]) -> Sample:
         sample: list[TokenSequence] = []
         for ids, spans in sequences:
             labelled = np.zeros(len(ids), np.bool_)
@@ -182,7 +245,10 @@ class ChatEncoder(Encoder):
             if self._settings.train_on_prompt:  # what the sequences share is learned once
                 labelled[shared_length(ids, sample[-1].ids) if sample else 0 :] = True
             labelled[0] = False
-            sample.append(TokenSequence(ids, labelled))
+            media = self._place(ids, messages)
+            for _, start, end in media:
+                labelled[start:end] = False
+            sample.append(TokenSequence(ids, labelled, media))
         return tuple(sample)
 
     def _written_tokens(self) -> list[int]:

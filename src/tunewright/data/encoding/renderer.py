@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from tunewright.data.conversation import Conversation, Message, UnusableRow
+from tunewright.data.encoding.media_turns import anchors_in, expanded, with_markers
 from tunewright.errors import RecipeError
 
 Tools = list[dict[str, Any]] | None
@@ -57,13 +58,16 @@ class Renderer:
 
     def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, **variables: Any) -> str:
         """The conversation's text. With `prompt`, it ends where the next answer would begin."""
+        if anchors := anchors_in(messages):
+            messages = [with_markers(message) for message in messages]
         for rewrite in self._dialect:
             messages = rewrite(messages)
         variables.update(self._variables, messages=messages, tools=tools, add_generation_prompt=prompt)
         try:
-            return "".join(self._template.root_render_func(self._template.new_context(variables, shared=True)))
+            text = "".join(self._template.root_render_func(self._template.new_context(variables, shared=True)))
         except Exception as error:  # a template is a program, and fails as any program may
             raise UnusableRow(f"the chat template refuses it: {str(error)[:200]}") from error
+        return expanded(text, anchors) if anchors else text
 
     def attempt(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         """The rendering, or nothing where the template refuses."""
@@ -133,4 +137,7 @@ def _with_arguments_as_text(messages: list[Message]) -> list[Message]:
 
 
 def _with_content_parts(messages: list[Message]) -> list[Message]:
-    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    return [
+        {**m, "content": [{"type": "text", "text": m["content"]}]} if isinstance(m["content"], str) else m
+        for m in messages
+    ]

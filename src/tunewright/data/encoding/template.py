@@ -4,9 +4,10 @@ import json
 from dataclasses import dataclass
 
 from tunewright.data.encoding import reasoning
-from tunewright.data.encoding.catalog import NAMED_TEMPLATES, NamedTemplate, template_source
+from tunewright.data.encoding.catalog import NAMED_TEMPLATES, NamedTemplate, template_part, template_source
 from tunewright.data.encoding.renderer import PROBE, Renderer
 from tunewright.data.encoding.vocabulary import Vocabulary
+from tunewright.data.media import Media
 from tunewright.errors import RecipeError
 from tunewright.recipe.settings import EncodingSettings
 
@@ -24,8 +25,8 @@ def thinking_switch(settings: EncodingSettings) -> bool | None:
     return settings.enable_thinking if "enable_thinking" in settings.model_fields_set else None
 
 
-def choose_template(settings: EncodingSettings, vocabulary: Vocabulary) -> ChosenTemplate:
-    name, own = settings.template, _own_template(vocabulary)
+def choose_template(settings: EncodingSettings, vocabulary: Vocabulary, media: Media | None = None) -> ChosenTemplate:
+    name, own = settings.template, (media and media.chat_template()) or _own_template(vocabulary)
     thinking = thinking_switch(settings)
     notes = []
     if name is None and own is None:
@@ -61,7 +62,25 @@ def choose_template(settings: EncodingSettings, vocabulary: Vocabulary) -> Chose
         own = _with_defaults(_with_system(own, settings.default_system or None), {"enable_thinking": thinking})
         if difference := _first_difference(source, own, vocabulary.tokenizer.special_tokens_map):
             notes.append(f"template {name} differs from the model's own {difference}. It is saved with the result.")
-    return ChosenTemplate(source, tuple(notes))
+    return ChosenTemplate(_for_media(source, vocabulary, media) if media else source, tuple(notes))
+
+
+def _for_media(source: str, vocabulary: Vocabulary, media: Media) -> str:
+    """Makes the template write all that the processor would serve the model: a marker for each medium, and BOS."""
+    tokenizer = vocabulary.tokenizer
+    renderer = Renderer(source, tokenizer.special_tokens_map)
+    text = [{"type": "text", "text": "ProbeQuestion"}]
+    plain, pictured = (renderer.attempt([{"role": "user", "content": c}]) for c in (text, [{"type": "image"}, *text]))
+    leading = "".join(tokenizer.convert_ids_to_tokens(vocabulary.leading_ids))
+    if not renderer.attempt([PROBE.question]).startswith(leading):
+        source = f"{{{{- {_literal(str(_spacing(vocabulary)['leading_tokens']))} -}}}}\n{source}"
+    if pictured != plain and "ProbeQuestion" in pictured and "'type'" not in pictured:
+        return source
+    markers = {
+        kind: media.framed(tokenizer.convert_ids_to_tokens(id_), tokenizer) for kind, id_ in media.token_ids.items()
+    }
+    flatten = template_part("parts/flat_content.jinja")
+    return f"{{%- set markers = {json.dumps(markers, ensure_ascii=False)} %}}\n{flatten}{source}"
 
 
 def _with_defaults(source: str, variables: dict[str, str | bool | None]) -> str:

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 from tunewright.data.conversation import Message, UnusableRow
+from tunewright.data.encoding.media_turns import anchors_in, with_all_media, without_characters
 from tunewright.data.encoding.renderer import Tools
 from tunewright.data.encoding.turns import Turn, TurnSplitter
 from tunewright.data.encoding.vocabulary import Vocabulary
@@ -15,6 +16,7 @@ class Fitted(NamedTuple):
     turn: Turn  # its answer may still run past the limit
     cut_tokens: int
     dropped_turns: int
+    history: list[Message]  # what is left of it
 
 
 class Truncator:
@@ -28,7 +30,7 @@ class Truncator:
         answers = [index for index, message in enumerate(history) if message["role"] == "assistant"]
 
         def without(count: int) -> list[Message]:
-            return _history_after(history, answers[count - 1]) if count else history
+            return with_all_media(_history_after(history, answers[count - 1]), history) if count else history
 
         def fits(count: int) -> bool:
             turn = self._splitter.split(without(count), answer, tools)
@@ -36,12 +38,16 @@ class Truncator:
 
         dropped = bisect_left(range(len(answers)), True, key=fits)
         turn, cut_tokens = self._shorten(without(dropped), answer, tools)
-        return Fitted(turn, cut_tokens, dropped)
+        return Fitted(turn, cut_tokens, dropped, without(dropped))
 
     def _shorten(self, history: list[Message], answer: Message, tools: Tools) -> tuple[Turn, int]:
         turn = self._splitter.split(history, answer, tools)
         length = full_length = self._length(turn.prompt)
-        room = _prompt_room(length, self._length(turn.prompt + turn.answer) - length, self._limit)
+        media = sum(len(anchor.expansion.ids) for anchor in anchors_in(history))  # which are never cut
+        if media >= self._limit:
+            raise _media_too_long(media)
+        answer_length = self._length(turn.prompt + turn.answer) - length
+        room = media + _prompt_room(length - media, answer_length, self._limit - media)
         if length <= room:
             return turn, 0
         starts = [self._vocabulary.token_starts(message["content"]) for message in history]
@@ -52,11 +58,18 @@ class Truncator:
             turn = self._splitter.split(shortened, answer, tools)
             length = self._length(turn.prompt)
         if length >= self._limit:
-            raise UnusableRow("the template's frame and tools alone fill cutoff_len")
+            raise (
+                _media_too_long(media) if media else UnusableRow("the template's frame and tools alone fill cutoff_len")
+            )
         return turn, full_length - length
 
     def _length(self, text: str) -> int:
         return len(self._vocabulary.ids(text))
+
+
+def _media_too_long(tokens: int) -> UnusableRow:
+    remedy = "raise it, or lower image_max_pixels, video_max_pixels or video_maxlen"
+    return UnusableRow(f"images or videos that do not fit cutoff_len ({remedy})", f"{tokens:,} tokens")
 
 
 def _history_after(history: list[Message], answer: int) -> list[Message]:
@@ -87,5 +100,4 @@ def _without_middle(message: Message, starts: list[int], cap: int) -> Message:
     """Keeps both ends: a long input has its instruction before it or its question after it."""
     if len(starts) <= cap:
         return message
-    content = message["content"]
-    return {**message, "content": content[: starts[cap - cap // 2]] + content[starts[-(cap // 2)] :]}
+    return without_characters(message, starts[cap - cap // 2], starts[-(cap // 2)])

@@ -5,9 +5,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tunewright.data.conversation import Conversation, Message, UnusableRow
+from tunewright.data.layouts.media import take_media, unsupported_media
 from tunewright.data.layouts.messages import TurnReader, check_order
 from tunewright.data.layouts.tools import read_tools
-from tunewright.data.layouts.values import UnsupportedRow, as_list, as_text, folded, is_missing, media_found
+from tunewright.data.layouts.values import UnsupportedRow, as_list, as_text, folded, is_missing
 
 # The keys of `columns` in dataset_info.json, and the field names that each is recognised by, best first.
 COLUMNS = {
@@ -26,7 +27,7 @@ COLUMNS = {
     "kto_tag": ("kto_tag", "label"),
 }
 TEXT_NAMES = ("text", "content", "文本")
-MEDIA = ("images", "videos", "audios")
+NO_MEDIA = (None, "", [], "[]")
 
 LEADING_ANSWER = "opened with an answer, which was left out"
 EMPTY_ANSWER = "had an empty answer, which teaches the model to say nothing"
@@ -73,9 +74,8 @@ class Layout:
             raise row if isinstance(row, UnusableRow) else UnusableRow("not an object with named fields")
         found = self._locate(tuple(row))
         values = {column: row[name] for column, name in found.items() if not is_missing(row[name])}
-        for column in MEDIA:
-            if values.get(column) not in (None, "", [], "[]"):
-                raise media_found(f"media in {found[column]!r}")
+        if values.get("audios") not in NO_MEDIA:
+            raise unsupported_media(f"audio in {found['audios']!r}")
         if self.plain_text:
             return self._text(row, found, values)
         try:
@@ -107,6 +107,9 @@ class Layout:
         return found
 
     def _text(self, row: dict[str, Any], found: dict[str, str], values: dict[str, Any]) -> Reading:
+        for column in "images", "videos":
+            if values.get(column) not in NO_MEDIA:
+                raise UnsupportedRow(f"has media in {found[column]!r}, and stage pt is for text", "Set stage: sft.")
         if "prompt" not in found:
             raise UnusableRow(f"no field named {self.columns.get('prompt') or 'text'!r}, only {_listed(row)}")
         if not self.columns and "response" in values and folded(found["prompt"]) not in TEXT_NAMES:
@@ -124,6 +127,7 @@ class Layout:
             messages, used = self._pair(values), ["prompt", "query", "response", "history"]
         else:
             raise self._unrecognised(row, found)
+        media = take_media(messages, values)
         system = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else ""
         remarks = []
         if len(messages) > 1 and messages[0]["role"] == "assistant":  # as FastChat does
@@ -136,8 +140,8 @@ class Layout:
             raise UnusableRow("an answer with no prompt")
         if not any(m["role"] == "assistant" and (m["content"].strip() or len(m) > 2) for m in messages):
             remarks.append(EMPTY_ANSWER)
-        fields = tuple(found[column] for column in (*used, "system", "tools") if column in found)
-        return Reading(Conversation(messages, read_tools(values.get("tools"))), fields, tuple(remarks))
+        fields = tuple(found[column] for column in (*used, "system", "tools", "images", "videos") if column in found)
+        return Reading(Conversation(messages, read_tools(values.get("tools")), media), fields, tuple(remarks))
 
     def _pair(self, values: dict[str, Any]) -> list[Message]:
         messages = self._history(as_list(values.get("history"), "the history"))

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tunewright.data.conversation import Message, UnusableRow
+from tunewright.data.layouts.media import Slot, part_kind, part_slot, text_slots
 from tunewright.data.layouts.tools import read_calls, read_function_turn
-from tunewright.data.layouts.values import as_list, as_text, folded, is_missing, media_found
+from tunewright.data.layouts.values import as_list, as_text, folded, is_missing
 
 # Each role: the tag that renames it in dataset_info.json, and the names that it has without one.
 ROLES = {
@@ -16,7 +17,6 @@ ROLES = {
     "call": ("function_tag", ("function_call", "tool_call")),
 }
 TAGS = ("role_tag", "content_tag", *(tag for tag, _ in ROLES.values()))
-MEDIA_PARTS = ("image", "video", "audio", "file")
 
 
 class TurnReader:
@@ -55,7 +55,7 @@ class TurnReader:
         content = _first(turn, self.content_keys)
         if role == "call" and not turn.get("tool_calls"):
             return read_function_turn(content)
-        message = {"role": "assistant" if role == "call" else role, "content": _content(content)}
+        message = {"role": "assistant" if role == "call" else role, **_content(content)}
         if len(turn) > 2 or content is None:
             message |= _extras(turn, message["role"])
             if content is None and "tool_calls" not in message and role != "system":
@@ -88,17 +88,21 @@ def _first(turn: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((value for key, value in turn.items() if folded(key) in wanted and not is_missing(value)), None)
 
 
-def _content(content: Any) -> str:
+def _content(content: Any) -> Message:
+    """A part that is an image or a video becomes a placeholder, and one of the `slots` for `take_media`."""
     if not (isinstance(content, list) and content and all(isinstance(p, dict) and "type" in p for p in content)):
-        return as_text(content)
-    kinds = [str(part["type"]) for part in content]
-    if media := next((kind for kind in kinds if any(word in kind.split("_") for word in MEDIA_PARTS)), None):
-        raise media_found(f"a content part of type {media!r}")
-    if all(kind.endswith("text") for kind in kinds):
-        return "".join(as_text(part.get("text", part.get("value"))) for part in content)
-    if any(kind in ("text", "thinking", "tool_use", "tool_result", "refusal") for kind in kinds):
+        return {"content": as_text(content)}
+    kinds, media = [str(part["type"]) for part in content], [part_kind(part) for part in content]
+    if all(medium or kind.endswith("text") for kind, medium in zip(kinds, media, strict=True)):
+        text, slots = "", list[Slot]()
+        for part, medium in zip(content, media, strict=True):
+            piece = f"<{medium}>" if medium else as_text(part.get("text", part.get("value")))
+            slots += [part_slot(medium, part)] if medium else text_slots(piece)
+            text += piece
+        return {"content": text, "slots": slots} if any(media) else {"content": text}
+    if any(media) or any(kind in ("text", "thinking", "tool_use", "tool_result", "refusal") for kind in kinds):
         raise UnusableRow("a content part that is not text")
-    return as_text(content)  # data that happens to have a `type` field, such as a tool's result
+    return {"content": as_text(content)}  # data that happens to have a `type` field, such as a tool's result
 
 
 def _extras(turn: dict[str, Any], role: str) -> Message:

@@ -11,10 +11,6 @@ class UnsupportedRow(Exception):
     """A row that shows the whole data set to be of a kind that this run cannot train on. Holds problem and remedy."""
 
 
-def media_found(what: str) -> UnsupportedRow:
-    return UnsupportedRow(f"has {what}, and only text can be trained on", "Use a data set without media.")
-
-
 def is_missing(value: Any) -> bool:
     return value is None or value != value  # pandas writes NaN for an empty cell
 

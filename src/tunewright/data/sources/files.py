@@ -13,6 +13,7 @@ from tunewright.data.sources.text import Note, read_lines
 from tunewright.errors import DataError
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".txt")
+BYTES_PER_CHARACTER = 16
 NOT_DATA = ("dataset_info.json", "dataset_infos.json", "state.json", "readme.txt", "license.txt")
 
 
@@ -75,6 +76,8 @@ def numbered(origin: object, records: Iterable[dict[str, Any]]) -> Iterator[Row]
 def _size(value: Any) -> int:
     if isinstance(value, dict | list):
         return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, bytes):  # an embedded image: it fills a chunk, but is no text to be held to the limit
+        return 1 + len(value) // BYTES_PER_CHARACTER
     return len(value) if isinstance(value, str) else 1
 
 

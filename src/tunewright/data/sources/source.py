@@ -44,4 +44,7 @@ def _local(path: Path, label: Callable[[Path], str]) -> Source:
 
 def _read_hub(entry: Entry, dataset: Any, _is_header: IsHeader, _note: Note) -> Iterator[Row]:
     with fetching(entry.location):
+        if any(word in repr(getattr(dataset, "features", "")) for word in ("Image(", "Video(")):
+            # As the files that they are. Decoded, they would have to be encoded again to be kept.
+            dataset = (dataset if hasattr(dataset, "decode") else dataset.to_iterable_dataset()).decode(False)
         yield from numbered(entry.location, dataset)

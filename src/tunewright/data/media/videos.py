@@ -1,0 +1,67 @@
+"""Takes evenly spaced frames from a video file, or from a list of images."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tunewright.data.conversation import UnusableRow
+from tunewright.data.media.images import MAX_PIXELS, image_size, read_image, too_large
+from tunewright.data.media.references import open_reference, shown
+from tunewright.data.media.sizes import Clip, Sampling
+
+FEWEST_FRAMES = 2  # one patch in time, for Qwen
+
+
+def clip_of(files: Sequence[str], sampling: Sampling) -> Clip:
+    """A list of images is taken to be at `video_fps` already. A file's packets are counted without decoding them."""
+    if len(files) > 1:
+        taken = _spaced(len(files), sampling.most)
+        sizes = [image_size(files[number], sampling.area) for number in taken]
+        return Clip(sizes[0], taken, len(files), sampling.fps)
+    with _opened(files[0]) as stream:
+        total = sum(1 for packet in stream.container.demux(stream) if packet.size and not packet.is_discard)
+        fps = float(stream.average_rate or stream.guessed_rate or sampling.fps)
+    with _opened(files[0]) as stream:  # only a frame says how it is turned
+        first = next(stream.container.decode(stream))
+        size = (first.height, first.width) if round(first.rotation / 90) % 2 else (first.width, first.height)
+    wanted = min(sampling.most, math.floor(total / fps * sampling.fps))
+    return Clip(sampling.area.fit(size), _spaced(total, wanted), total, fps)
+
+
+def read_frames(files: Sequence[str], clip: Clip, sampling: Sampling) -> list[Image.Image]:
+    if len(files) > 1:
+        return [read_image(files[number], sampling.area, clip.size) for number in clip.taken]
+    frames: list[Image.Image] = []
+    with _opened(files[0]) as stream:
+        stream.thread_type = "AUTO"
+        for number, frame in enumerate(stream.container.decode(stream)):
+            if copies := clip.taken.count(number):
+                image = frame.to_image().rotate(90 * round(frame.rotation / 90), expand=True)
+                frames += [image.resize(clip.size, Image.Resampling.BICUBIC)] * copies
+    # Packets before the first key frame are counted, and give no picture.
+    return frames + frames[-1:] * (len(clip.taken) - len(frames))
+
+
+def _spaced(total: int, wanted: int) -> tuple[int, ...]:
+    return tuple(np.linspace(0, total - 1, max(FEWEST_FRAMES, min(total, wanted))).astype(int).tolist())
+
+
+@contextmanager
+def _opened(file: str) -> Iterator[Any]:
+    import av
+
+    try:
+        # With no protocol allowed, a playlist cannot send FFmpeg to another file or to a host.
+        with open_reference(file) as content, av.open(content, options={"protocol_whitelist": "none"}) as container:
+            stream = container.streams.video[0]
+            if stream.width * stream.height > MAX_PIXELS:
+                raise too_large(file)
+            yield stream
+    except UnusableRow:
+        raise
+    except Exception as error:
+        raise UnusableRow("a video that is damaged, unreadable or of an unknown type", shown(file)) from error
