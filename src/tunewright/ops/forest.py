@@ -55,7 +55,7 @@ class Forest:
 
 
 def inputs_of(sequence: TokenSequence) -> NDArray[np.int64]:
-    """What some label depends on: all before the last label. Two images' tokens differ here unless the files are one."""
+    """What some label depends on: all before the last label. Two images differ here, unless the file is one."""
     return sequence.identities()[: len(sequence) - 1 - int(sequence.labelled[::-1].argmax())]
 
 

@@ -21,7 +21,7 @@ class Feed:
         self._started: dict[Medium, Future[Pixels]] = {}
 
     def announce(self, media: Iterable[Placed]) -> None:
-        """The next step's. Those of the step before stay due, as it may not have run yet, and older ones are dropped."""
+        """The next step's. Those of the step before stay due, as it may not have run yet. Older ones are dropped."""
         current = [placed for placed in self._announced if placed.medium in self._due]
         self._announced = list(media)
         self._due = {placed.medium: placed for placed in current + self._announced}
