@@ -69,6 +69,8 @@ def test_slower_routes_agree_too(route, model_folder, conversations):
         {"target_modules": ["v_proj", "up_proj"]},
         {"rank_pattern": {"k_proj": 2}},
         {"use_dora": True},
+        {"use_dora": True, "target_modules": ["k_proj", "down_proj"], "bias": "all"},
+        {"use_dora": True, "lora_dropout": 1e-9},
         {"use_rslora": True, "bias": "all"},
         {"modules_to_save": ["lm_head", "input_layernorm"]},
         {"trainable_token_indices": {"embed_tokens": [1, 2], "lm_head": [1, 2]}},

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tunewright.data.encoding import Encoder
+from tunewright.errors import RecipeError
 from tunewright.hub import model_folder
 from tunewright.models import quantization
 from tunewright.models.adapters import load_adapter_weights, merged
@@ -30,13 +31,15 @@ def assemble(
 ) -> nn.Module:
     """With `checkpoint`, the trained weights are those saved there."""
     tuning, method = recipe.tuning, recipe.tuning.finetuning_type
+    continued = continued_adapter(tuning, adapters)
+    if recipe.model.quantization_bit and tuning.pissa_init and not continued:
+        raise RecipeError("pissa_init changes the base weights, which quantization_bit freezes.", "Keep one of them.")
     new_tokens = new_token_ids(recipe.model, encoder.tokenizer, config)
     require_same_tokens(adapters, encoder.tokenizer, new_tokens)
     # Weights that will be trained must not pass through a narrower dtype on their way to fp32.
     if method == "full" or (method == "freeze" and (checkpoint or config.dtype == torch.float32)):
         dtype = dtype_for_trainable(recipe.optimizer, dtype)
 
-    continued = continued_adapter(tuning, adapters)
     torch.manual_seed(recipe.schedule.seed)
     if checkpoint and method != "lora":
         text = (config := copy.deepcopy(config)).get_text_config(decoder=True)

@@ -18,7 +18,7 @@ from tunewright.models.rerouting import recomputed, rerouted
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import Forest, Segments
 from tunewright.ops.kernels import Kernels
-from tunewright.ops.linear import Adapter, Weight, joined_linear
+from tunewright.ops.linear import Adapter, Weight, adapted_row_norms, joined_linear
 
 FAMILIES = ("glm", "llama", "mistral", "qwen2", "qwen3")
 
@@ -28,10 +28,13 @@ def can_fuse(config: PreTrainedConfig) -> bool:
 
 
 def is_joinable(layer: AnyModule) -> bool:
-    """A linear layer, whole or quantised, bare or under plain LoRA. DoRA and the like keep PEFT's own forward."""
+    """A linear layer, whole or quantised, bare or under LoRA. Rarer kinds of adapter keep PEFT's own forward."""
     if isinstance(layer, lora.LoraLayer):
-        plain = not layer.lora_variant and "default" in layer.lora_B and layer.lora_B["default"].bias is None
-        return plain and is_joinable(layer.base_layer)
+        if "default" not in layer.lora_B or layer.lora_B["default"].bias is not None:
+            return False
+        # Under dropout, DoRA runs the base layer a second time, on the dropped input.
+        dora = layer.use_dora["default"] and isinstance(layer.lora_dropout["default"], nn.Identity)
+        return (dora or not layer.lora_variant) and is_joinable(layer.base_layer)
     return type(layer) is nn.Linear or is_quantised(layer)
 
 
@@ -50,6 +53,7 @@ class Projection:
         self.stacked_bias = _stack_frozen([base.bias for base in self.bases])
         self.scaling = next(iter(scalings), 1.0)
         self.dropout = adapted[0].lora_dropout["default"] if adapted else None
+        self.is_dora = any(layer.use_dora["default"] for layer in adapted)
         # Neighbours that share their A, as ChatGLM's q, k and v do, are one adapter with one dropout mask.
         self.adapters: dict[AnyModule, tuple[list[AnyModule], int]] = {}
         starts = accumulate((base.out_features for base in self.bases), initial=0)
@@ -69,13 +73,26 @@ class Projection:
             ]
             bias = None if biases[0] is None else _side_by_side(biases)
             dropout = self.dropout.p if isinstance(self.dropout, nn.Dropout) and self.dropout.training else 0.0
-            return joined_linear(x, weights, bias, adapters, self.scaling, dropout)
+            if not self.is_dora:
+                return joined_linear(x, weights, bias, adapters, self.scaling, dropout)
+            output = joined_linear(x, weights, None, adapters, self.scaling)
+            output = output.addcmul(output, _side_by_side([_dora_excess(layer, x) for layer in self.layers]))
+            return output if bias is None else output + bias.to(self.dtype)
         with torch.autocast(x.device.type, self.dtype, enabled=self.dtype != torch.float32):
             return _side_by_side([layer(x) for layer in self.layers]).to(self.dtype)
 
 
 def _weight(layer: AnyModule) -> Weight:
     return partial(dequantised, layer) if is_quantised(layer) else layer.weight
+
+
+def _dora_excess(layer: AnyModule, x: Tensor) -> Tensor:
+    """DoRA's factor on each output, less 1: the factor itself would round to 1 in 16 bits."""
+    if not isinstance(layer, lora.LoraLayer):
+        return x.new_zeros(layer.out_features)
+    adapter = Adapter(layer.lora_A["default"].weight, layer.lora_B["default"].weight, 0)
+    norms = adapted_row_norms(_weight(layer.base_layer), adapter, layer.scaling["default"], x.dtype)
+    return (layer.lora_magnitude_vector["default"].weight / norms - 1).to(x.dtype)
 
 
 def _side_by_side(parts: list[Tensor], axis: int = -1) -> Tensor:

@@ -53,7 +53,8 @@ def grow_vocabulary(model: PreTrainedModel, rows: int) -> None:
     """A new row starts as the mean of the old ones, so it takes almost no probability from them."""
     old = len(model.get_input_embeddings().weight)
     if rows > old:
-        model.resize_token_embeddings(rows, mean_resizing=False)
+        with torch.random.fork_rng(devices=[]):  # so that new tokens do not change how an adapter starts
+            model.resize_token_embeddings(rows, mean_resizing=False)
         for name in vocabulary_layers(model):
             for parameter in model.get_submodule(name).parameters():
                 parameter[old:] = parameter[:old].mean(0, dtype=torch.float32)

@@ -15,6 +15,13 @@ from tunewright.errors import RecipeError
 from tunewright.models.anatomy import AnyModule
 
 
+def start(model: PeftModel, iterations: int) -> None:
+    """Asked for in the config, PEFT would round A0 and B0 to 16 bits after it has taken their product out."""
+    for layer in model.modules():
+        if isinstance(layer, lora.Linear):
+            layer.pissa_init("default", "pissa" if iterations < 0 else f"pissa_niter_{iterations}")
+
+
 def remember_start(model: PeftModel) -> None:
     """Call it before anything changes the adapter. The copies stay on the host, out of the model's state."""
     model.peft_config["default"].init_lora_weights = True  # or whoever loads it would take the part out again
@@ -52,10 +59,10 @@ def from_plain(model: PeftModel, tensors: dict[str, Tensor]) -> None:
         if len(tensors[down]) != 2 * layer.r["default"]:
             continue
         (tensors[down], first_down), (tensors[up], negated) = tensors[down].chunk(2), tensors[up].chunk(2, 1)
-        start = [first_down.clone(), -negated]
-        if not all(map(torch.equal, start, layer.pissa_start)):
+        saved = [first_down.clone(), -negated]
+        if not all(map(torch.equal, saved, layer.pissa_start)):
             weight = layer.base_layer.weight
-            returned, taken = (layer.scaling["default"] * b @ a for a, b in (layer.pissa_start, start))
+            returned, taken = (layer.scaling["default"] * b @ a for a, b in (layer.pissa_start, saved))
             change = (returned - taken).T if layer.fan_in_fan_out else returned - taken
             weight.data = (weight.data.float() + change.to(weight.device)).to(weight.dtype)
-            layer.pissa_start = start
+            layer.pissa_start = saved

@@ -21,7 +21,7 @@ def save_model(
 
     `state` stands in for `model.state_dict()` when the model's own parameters are shards.
     """
-    encoder.tokenizer.save_pretrained(folder)
+    encoder.save(folder)
     if isinstance(model, PeftModel):
         expected = write_adapter(model, base_name, folder, state)
     else:

@@ -47,10 +47,10 @@ def tune(
     looks = layers == _distinct_vocabulary_layers(model) and not settings.freeze_language_model
     rows = sorted({*new_tokens, *untrained_tokens(model, [t for t in frame_tokens if looks and t not in new_tokens])})
     config.trainable_token_indices = dict.fromkeys(layers, rows) if layers and rows else None
-    if settings.pissa_init and not resuming:  # a checkpoint has its own start
-        config.init_lora_weights = "pissa" if settings.pissa_iter < 0 else f"pissa_niter_{settings.pissa_iter}"
     tuned = get_peft_model(model, config)
     if settings.pissa_init:
+        if not resuming:  # a checkpoint has its own start
+            pissa.start(tuned, settings.pissa_iter)
         pissa.remember_start(tuned)
     return tuned
 

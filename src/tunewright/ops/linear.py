@@ -56,6 +56,14 @@ def joined_linear(
     return output
 
 
+@torch.no_grad()
+def adapted_row_norms(weight: Weight, adapter: Adapter, scaling: float, dtype: torch.dtype) -> Tensor:
+    """Of W + s B A, in fp32. The square is expanded, so that only thin products are formed."""
+    base, down, up = _stack([weight], dtype), adapter.down.float(), scaling * adapter.up.float()
+    beyond_base = (up * (2 * (base @ down.T.to(dtype)).float() + up @ (down @ down.T))).sum(1)
+    return (torch.linalg.vector_norm(base, dim=1, dtype=torch.float32).square() + beyond_base).sqrt()
+
+
 def _stack(weights: Sequence[Weight], dtype: torch.dtype) -> Tensor:
     parts = [weight.to(dtype) if isinstance(weight, Tensor) else weight(dtype) for weight in weights]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
