@@ -143,7 +143,12 @@ def write_adapter(model: PeftModel, base_name: str, folder: Path, state: dict[st
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     config.save_pretrained(folder)
     save_stretch(text_config(model), folder)
-    return sum(tensor.numel() for tensor in get_peft_model_state_dict(model, save_embedding_layers=False).values())
+    # Shapes alone: given shards, PEFT would gather them, and wait for ranks that are not here.
+    shapes = {
+        name: torch.empty(getattr(tensor, "ds_shape", tensor.shape), device="meta")
+        for name, tensor in model.state_dict(keep_vars=True).items()
+    }
+    return sum(one.numel() for one in get_peft_model_state_dict(model, shapes, save_embedding_layers=False).values())
 
 
 def _unloadable(folder: Path, error: Exception) -> RecipeError:
