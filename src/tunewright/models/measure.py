@@ -3,10 +3,10 @@
 from peft.tuners import lora
 from torch import nn
 
-from tunewright.models.anatomy import LINEAR_LAYERS, count_parameters, decoder_layers, text_config, unwrap
+from tunewright.models.anatomy import LINEAR_LAYERS, count_parameters, decoder_layers, text_config, tower_layers, unwrap
 from tunewright.models.fused import is_joinable
 from tunewright.models.vision import vision_parts
-from tunewright.planning.shape import ModelShape, Widths
+from tunewright.planning.shape import ModelShape, TowerShape, Widths
 
 
 def _trains(module: nn.Module) -> bool:
@@ -32,7 +32,25 @@ def _widths(model: nn.Module) -> Widths:
     return Widths(hidden, intermediate, heads, kv_heads, size("head_dim", default=hidden // heads), vocabulary)
 
 
-def measure(model: nn.Module) -> ModelShape:
+def _tower(model: nn.Module) -> TowerShape:
+    config, layers = unwrap(model).config, tower_layers(model)
+    linears = [module for layer in layers[:1] for module in layer.modules() if isinstance(module, nn.Linear)]
+    if not linears:
+        return TowerShape()
+    tower = config.vision_config
+    hidden, intermediate = linears[0].in_features, max(linear.in_features for linear in linears)
+    patches = (getattr(tower, "spatial_merge_size", None) or getattr(config, "scale_factor", 1)) ** 2
+    if pooled := getattr(config, "mm_tokens_per_image", None):
+        patches = (tower.image_size // tower.patch_size) ** 2 // pooled
+    # Counted from the tensors that Qwen2-VL's layers save, and Qwen2.5-VL's gated ones. SigLIP's save less.
+    gated = sum(linear.out_features == intermediate for linear in linears) > 1
+    kept = 17 * hidden + 4 * intermediate if gated else 12 * hidden + 3 * intermediate
+    pixels = 3 * getattr(tower, "patch_size", 16) ** 2 * getattr(tower, "temporal_patch_size", 1)
+    return TowerShape(len(layers) * any(map(_trains, layers)), patches * pixels, patches * hidden, patches * kept)
+
+
+def measure(model: nn.Module, media: bool = False) -> ModelShape:
+    """`media` is whether the data has any."""
     inner, layers, widths = unwrap(model), decoder_layers(model), _widths(model)
     embedding, head = inner.get_input_embeddings(), inner.get_output_embeddings()
     largest = max(layers, key=count_parameters)
@@ -59,4 +77,5 @@ def measure(model: nn.Module) -> ModelShape:
         trains_layers=not adapters and any(isinstance(m, LINEAR_LAYERS) and _trains(m) for m in modules.values()),
         trains_embedding=_trains(embedding),
         trains_head=head is not None and _trains(head),
+        tower=_tower(model) if media else TowerShape(),
     )

@@ -62,7 +62,7 @@ class Blueprint:
         self.config = stretched(config, recipe, self.adapters)
         skeleton = self._skeleton(recipe.tuning)
         self.media = None if vision_tower(skeleton) is None else self._media(skeleton)
-        self.shape = measure(skeleton)
+        self.shape = measure(skeleton, bool(self.media))
         tune = partial(tune_structure, settings=recipe.tuning, adapters=self.adapters)
         self.rehearsal = Rehearsal(self.config, skeleton, tune, self.media)
         self.route = self.rehearsal.fastest_route(candidate_routes(self.config, recipe.encoding.cutoff_len))
@@ -81,9 +81,8 @@ class Blueprint:
         job = Job(self.shape, self.route, work, machine, recipe.compute)
         plan, fixes = job.plan(), []
         if not plan.fits:
-            fixes = remedies(
-                job, None if tuning.finetuning_type == "lora" else measure(self._skeleton(TuningSettings()))
-            )
+            as_lora = tuning.finetuning_type != "lora" and measure(self._skeleton(TuningSettings()), bool(self.media))
+            fixes = remedies(job, as_lora or None)
         name = recipe.model.model_name_or_path
         return PlanSummary(name, tuning.finetuning_type, len(samples), order.samples_per_step, order.steps, plan, fixes)
 
