@@ -17,9 +17,9 @@ def run_on_ranks(jobs, folder, ranks=2, timeout=280):
     (folder / "jobs.json").write_text(json.dumps(pairs, default=str))
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command += [f"--nproc-per-node={ranks}", "--module", "tests.ranks", str(folder / "jobs.json")]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=Path(__file__).parents[1])
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-9000:]
-    return done.stdout
+    with (folder / "ranks.log").open("w+") as log:
+        done = subprocess.run(command, stdout=log, stderr=log, timeout=timeout, cwd=Path(__file__).parents[1])
+    assert done.returncode == 0, (folder / "ranks.log").read_text()[-12000:]
 
 
 if __name__ == "__main__":

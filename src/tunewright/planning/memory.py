@@ -1,5 +1,6 @@
 """The memory that a step takes, by part. Each term mirrors tensors that `ops` and `models` keep."""
 
+import math
 from dataclasses import astuple, dataclass
 from typing import Literal
 
@@ -76,6 +77,7 @@ class MemoryModel:
         activations = tokens * (kept * self._layer_bytes(tokens) + recomputed * self._stream_bytes)
         if self.route is not Route.FUSED and self.shape.trains_layers and self.precision != "fp32":
             activations += kept * self.shape.layer_parameters * self._width  # autocast's copies of the weights
+        activations += tokens * self._tower_bytes(recomputed)
         # The head's peak has passed before the backward pass through the layers begins.
         loss, working = self._loss_bytes(tokens), self._working_bytes(tokens, recomputed)
         activations = int((1 + SLACK) * activations) + max(0, working - loss)
@@ -139,6 +141,14 @@ class MemoryModel:
         if self.route is Route.STOCK:
             kept += widths.heads * tokens * (FP32 + width)
         return kept
+
+    def _tower_bytes(self, recomputed: int) -> int:
+        """For each token, as any may be an image's. The tower is recomputed in the same share as the decoder."""
+        tower = self.shape.tower
+        again = math.ceil(tower.layers_with_gradients * recomputed / self.shape.layers)
+        at_work = 1  # a frozen tower has no other
+        kept = (tower.layers_with_gradients - again + at_work) * tower.kept + again * tower.stream
+        return kept * self._width + tower.pixels * (FP32 + self._width)
 
     def _working_bytes(self, tokens: int, recomputed: int) -> int:
         """One layer's gradients in flight, and the layer itself when it is being recomputed."""

@@ -15,6 +15,16 @@ class Widths:
 
 
 @dataclass(frozen=True)
+class TowerShape:
+    """A vision tower, in elements for each token that it hands the language model."""
+
+    layers_with_gradients: int = 0
+    pixels: int = 0
+    stream: int = 0  # one layer's input
+    kept: int = 0  # by one layer, for the backward pass
+
+
+@dataclass(frozen=True)
 class ModelShape:
     widths: Widths
     layers: int
@@ -29,6 +39,7 @@ class ModelShape:
     trains_layers: bool  # their own weights, as opposed to adapters
     trains_embedding: bool
     trains_head: bool
+    tower: TowerShape = TowerShape()  # empty unless the data has images or videos
 
 
 class Route(Enum):

@@ -67,6 +67,7 @@ class Loop:
     def _fetch(self, step: int) -> Share:
         """A step ahead, so that its images are decoded while the device works."""
         share = self.stepper.share(self.data.train, self.order.indices(step))
+        self.stepper.engine.scorer.prefetch([sequence for sample in share.samples for sequence in sample])
         return share
 
     def _step(self, share: Share) -> None:

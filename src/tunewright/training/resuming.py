@@ -6,11 +6,14 @@ from typing import Any
 
 from tunewright.errors import RecipeError
 from tunewright.recipe import Recipe
+from tunewright.recipe.settings import SECRET_KEYS
 from tunewright.training.checkpoint import Checkpoint, latest_checkpoint, named_checkpoint
 from tunewright.training.order import Order
 from tunewright.training.run_folder import RunFolder, differences
 
 logger = logging.getLogger(__name__)
+
+_WHERE_FROM = {"model_name_or_path", "cache_dir", "trust_remote_code", *SECRET_KEYS}
 
 
 def find_run(recipe: Recipe, data_fingerprint: str, order: Order) -> tuple[RunFolder, Checkpoint | None]:
@@ -47,7 +50,7 @@ def _what_is_learned(recipe: Recipe, data_fingerprint: str, order: Order) -> dic
     model = recipe.model.model_name_or_path
     return {
         "model_name_or_path": str(Path(model).resolve()) if Path(model).is_dir() else model,
-        **recipe.model.model_dump(mode="json", include={"model_revision", "train_from_scratch"}, exclude_defaults=True),
+        **recipe.model.model_dump(mode="json", exclude=_WHERE_FROM, exclude_defaults=True),
         **recipe.tuning.model_dump(mode="json", exclude_defaults=True),
         **recipe.optimizer.model_dump(mode="json", exclude_defaults=True),
         **recipe.schedule.model_dump(

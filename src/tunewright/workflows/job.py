@@ -48,18 +48,16 @@ class Job:
         if note:
             logger.info(note)
         self.dtype = DTYPES[precision]
-        self.blueprint = blueprint = Blueprint(recipe)
-        if blueprint.route is Route.FUSED and (recipe.compute.engine, recipe.compute.sharding) == (
-            "deepspeed",
-            "zero3",
-        ):
-            blueprint.route = blueprint.rehearsal.fastest_route(list(Route)[1:])  # it empties the weights between uses
+        self.blueprint = blueprint = Blueprint(recipe, self._prepare_data)
+        empties_weights = recipe.compute.engine == "deepspeed" and recipe.compute.sharding in ("auto", "zero3")
+        if blueprint.route is Route.FUSED and empties_weights:  # it fills them only when their own module is called
+            blueprint.route = blueprint.rehearsal.fastest_route(list(Route)[1:])
 
         self.check = TwinCheck(blueprint.shape.widths, self.dtype, device.torch_device, device.probing)
         self.kernels = self.check.admit(device.plain_kernels(), self._used(device.fast_kernels(self.dtype)))
         if not blueprint.rehearsal.passes_with(blueprint.route, device, self.dtype, self.kernels):
             self.kernels = device.plain_kernels()
-        self.data = self._prepare_data()
+        self.data = blueprint.data
 
     def plan(self, data: PreparedData, order: Order, observer: Observer) -> Plan:
         self.encoder = load_encoder(self.recipe.model, self.recipe.encoding)
@@ -81,7 +79,7 @@ class Job:
         return Stepper(engine, NextToken(), plan, recipe.schedule.seed)
 
     def _scorer(self, model: nn.Module) -> Scorer:
-        return Scorer(model, self.blueprint.route, self.device, self.dtype, self.kernels)
+        return Scorer(model, self.blueprint.route, self.device, self.dtype, self.kernels, self.blueprint.media)
 
     def _used(self, kernels: dict[str, object]) -> dict[str, object]:
         route = self.blueprint.route

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 
-from tunewright.data import prepare_data
 from tunewright.hardware import find_card
 from tunewright.planning.plan import Machine
 from tunewright.planning.precision import choose_precision
@@ -18,7 +17,7 @@ logger = logging.getLogger(__name__)
 def plan(recipe: Recipe, card_name: str | None = None, devices: int = 1) -> PlanSummary:
     card = find_card(card_name) if card_name else None
     blueprint = Blueprint(recipe)
-    data = prepare_data(recipe.model, recipe.data, recipe.encoding, recipe.schedule)
+    data = blueprint.data
     if card is None:
         machine = replace(machine_with(working_device(recipe.compute.use_cpu)), devices=devices)
     else:

@@ -7,7 +7,7 @@ from torch import nn
 
 from tunewright.devices import Device
 from tunewright.models.assembly import after_structure
-from tunewright.models.loading import place
+from tunewright.models.loading import dtype_for_trainable, place
 from tunewright.models.scorer import Scorer
 from tunewright.planning.memory import MemoryModel
 from tunewright.recipe import Recipe
@@ -34,7 +34,7 @@ def start_engine(
 
     def placed(where: torch.device) -> nn.Module:
         model = load()
-        place(model, where, dtype, dtype if recipe.optimizer.pure_bf16 and dtype == torch.bfloat16 else torch.float32)
+        place(model, where, dtype, dtype_for_trainable(recipe.optimizer, dtype))
         return model
 
     def optimizer(model: nn.Module, shards: Group) -> Optimizer:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tunewright.errors import RecipeError
-from tunewright.models.anatomy import decoder_layers, trainable_parameters
+from tunewright.models.anatomy import trainable_parameters
 from tunewright.models.scorer import Scorer
 from tunewright.planning.memory import MemoryModel
 from tunewright.recipe import Recipe
@@ -24,6 +25,8 @@ TAG = "deepspeed"
 
 def import_deepspeed(on_host: bool) -> Any:
     os.environ.setdefault("LOCAL_RANK", "0")
+    # It builds its operators with ninja, which is beside this Python even when that is not on the path.
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
     if on_host:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     try:
@@ -79,8 +82,6 @@ class DeepSpeedEngine(Engine):
         self.scorer, self.group, self._deepspeed = scorer, group, deepspeed
         self.rate, self.scales_loss = rate_schedule(recipe.optimizer, steps), config["fp16"]["enabled"]
         model, zero = scorer.model, config["zero_optimization"]
-        if zero["stage"] == 3:  # a layer is gathered whole, whichever of its experts a rank happens to use
-            deepspeed.utils.set_z3_leaf_modules(model, list({type(layer) for layer in decoder_layers(model)}))
         rule = make_update_rule(model, trainable_parameters(model), recipe.optimizer, fused=False)
         if zero.get("offload_optimizer", {}).get("device") == "nvme":  # only its own Adam can be swapped to disk
             rule = deepspeed.ops.adam.DeepSpeedCPUAdam(rule.param_groups)

@@ -79,7 +79,7 @@ def joined(device: Device, timeout: int) -> Iterator[Group]:
     timed, patient = (dist.new_group(backend="gloo", timeout=wait) for wait in (limit, timedelta(days=30)))
     group = Group(dist.get_rank(), dist.get_world_size(), timed, patient)
     store = dist.PrefixStore(f"watchdog/{timed.group_name}", dist.distributed_c10d._get_default_store())
-    watchdog = Watchdog(store, group.rank, group.size, min(timeout, LONGEST_SILENCE))
+    watchdog = Watchdog(store, group.rank, group.size, min(timeout / 2, LONGEST_SILENCE))
     try:
         if float(group.sum(torch.ones(1, device=device.torch_device))) != group.size:
             raise DeviceError(

@@ -25,7 +25,7 @@ from tunewright.training.signals import handling_stops
 
 logger = logging.getLogger(__name__)
 
-GRACE_SECONDS = 2  # for the other ranks to report, once one has
+GRACE_SECONDS = 5  # for the other ranks to report, once one has
 
 
 def _variable(name: str, default: int) -> int:
@@ -124,8 +124,7 @@ def _watch(agent: psutil.Popen, folder: Path, family: set[psutil.Process]) -> No
         with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
             agent.wait(0.25)
             return
-        causes = [report for report in reports_in(folder) if not report.secondary]
-        if causes and not restarts and time.time() - causes[0].time > GRACE_SECONDS:
+        if not restarts and any(time.time() - report.time > GRACE_SECONDS for report in reports_in(folder)):
             return
 
 

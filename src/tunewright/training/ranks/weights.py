@@ -67,7 +67,6 @@ def arriving(model: nn.Module, group: Group, device: torch.device, root: nn.Modu
             value = value.contiguous()
             if group.size > 1:
                 dist.broadcast(value, src=0)
-            if isinstance(tensor, nn.Parameter):
-                value = nn.Parameter(value, tensor.requires_grad)
+            value = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value.detach()
             torch.utils.swap_tensors(tensor, value)  # the same object, so tied weights stay tied
         yield unit

@@ -1,0 +1,104 @@
+"""The real command: one rank for each card, several hosts, and how a job ends when a rank does."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+import tunewright
+from tests import oracle
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def recipe(recipe):
+    return recipe | {"max_steps": 30, "save_steps": 2, "save_total_limit": 2, "adam_epsilon": 1e-2, "sharding": "zero3"}
+
+
+@pytest.fixture
+def start(command):
+    started = []
+
+    def launch(recipe, **variables):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(psutil.Popen(command("train", recipe), env=os.environ | variables, **pipes))
+        return started[-1]
+
+    yield launch
+    for process in started:
+        if process.poll() is None:
+            process.kill()
+
+
+def ranks_at_work(launcher, recipe, after=0):
+    def steps():
+        return [int(path.name[11:]) for path in Path(recipe["output_dir"]).glob("checkpoint-*")]
+
+    while max(steps(), default=0) <= after:
+        assert launcher.poll() is None, launcher.communicate()
+        time.sleep(0.02)
+    (agent,) = launcher.children()
+    return sorted(agent.children(), key=lambda rank: rank.environ()["RANK"]), max(steps())
+
+
+def assert_all_gone(processes):
+    _, alive = psutil.wait_procs(processes, timeout=10)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def assert_unbroken(recipe, tmp_path):
+    expected = tunewright.train(recipe, output_dir=tmp_path / "alone", per_device_train_batch_size=4).output_dir
+    oracle.assert_same(*(load_file(Path(run, "adapter_model.safetensors")) for run in (recipe["output_dir"], expected)))
+
+
+def test_a_frozen_rank_then_ctrl_c_then_the_same_command(recipe, start, tmp_path):
+    launcher = start(recipe | {"ddp_timeout": 12}, NPROC_PER_NODE="2")
+    ranks, step = ranks_at_work(launcher, recipe)
+    listening = [
+        one for rank in [*ranks, ranks[0].parent()] for one in rank.net_connections() if one.status == "LISTEN"
+    ]
+    assert {one.laddr.ip for one in listening} <= {"127.0.0.1", "::1"}
+    ranks[1].suspend()
+    _, errors = launcher.communicate(timeout=60)
+    assert (launcher.returncode, errors.count("error:")) == (1, 1)
+    assert "Rank 1 has not answered" in errors
+    assert_all_gone(ranks)
+
+    launcher = start(recipe, FORCE_TORCHRUN="1", NPROC_PER_NODE="2")
+    ranks, _ = ranks_at_work(launcher, recipe, after=step + 2)
+    launcher.send_signal(signal.SIGINT)
+    output, errors = launcher.communicate(timeout=60)
+    assert (launcher.returncode, errors.count("Stopped at step"), output.count("Resuming from")) == (1, 1, 1)
+    assert "Traceback" not in output + errors
+    assert_all_gone(ranks)
+
+    tunewright.train(recipe, per_device_train_batch_size=4)  # on one rank, at the same samples a step
+    assert_unbroken(recipe, tmp_path)
+
+
+def test_two_hosts_lose_a_rank_and_start_again(recipe, start, tmp_path):
+    def both_hosts():
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = str(free.getsockname()[1])
+        shared = {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        return [start(recipe, NODE_RANK=str(host), GLOO_SOCKET_IFNAME="lo", **shared) for host in (0, 1)]
+
+    hosts = both_hosts()
+    ranks = [ranks_at_work(host, recipe)[0][0] for host in hosts]
+    ranks[1].kill()
+    errors = [host.communicate(timeout=60)[1] for host in hosts]
+    assert [host.returncode for host in hosts] == [1, 1]
+    assert "Rank 1 was killed by SIGKILL" in errors[1]
+    assert all(len(text.splitlines()) < 6 for text in errors)
+    assert_all_gone(ranks)
+
+    hosts = both_hosts()
+    assert [(host.communicate(timeout=120)[1], host.returncode) for host in hosts] == [("", 0)] * 2
+    assert_unbroken(recipe, tmp_path)
