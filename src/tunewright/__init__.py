@@ -1,7 +1,8 @@
 """Fine-tuning that works on the first try.
 
-A recipe is the path of a YAML or JSON file, or a mapping of the same keys. Imports are lazy, so that the command line
-answers quickly and a mistyped key is found before torch loads.
+A recipe is the path of a YAML or JSON file, or a mapping of the same keys. The functions that use a tuned model also
+take the folder of a run or of a checkpoint. Notes go to the `tunewright` logger. Imports are lazy, so that the command
+line answers quickly and a mistyped key is found before torch loads.
 """
 
 from __future__ import annotations
@@ -11,30 +12,45 @@ from typing import TYPE_CHECKING, Any
 from tunewright.errors import DataError, DeviceError, RecipeError, TrainingError, TunewrightError
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from os import PathLike
-
+    from tunewright.inference.model import TunedModel
     from tunewright.planning.summary import PlanSummary
+    from tunewright.workflows.export import ExportResult
+    from tunewright.workflows.opening import Source
+    from tunewright.workflows.predict import PredictResult
     from tunewright.workflows.train import TrainResult
 
 __version__ = "0.1.0"
-__all__ = ["DataError", "DeviceError", "RecipeError", "TrainingError", "TunewrightError", "evaluate", "plan", "train"]
+__all__ = [
+    "DataError",
+    "DeviceError",
+    "RecipeError",
+    "TrainingError",
+    "TunewrightError",
+    "evaluate",
+    "export",
+    "load",
+    "plan",
+    "predict",
+    "serve",
+    "train",
+]
 
 
-def train(recipe: str | PathLike[str] | Mapping[str, Any], **overrides: Any) -> TrainResult:
-    """Trains as `tunewright train` does. Notes go to the `tunewright` logger."""
+def train(recipe: Source, **overrides: Any) -> TrainResult:
+    """Trains as `tunewright train` does, and then predicts if the recipe says so."""
     from tunewright.recipe import read_recipe
     from tunewright.workflows.admission import admit
 
     admitted = admit(read_recipe(recipe, **overrides))
-    from tunewright.workflows.train import train
+    from tunewright.workflows.sequel import run_sequel
+    from tunewright.workflows.train import TrainResult, train
 
-    return train(admitted)
+    assert admitted.output.output_dir
+    metrics = train(admitted).metrics if admitted.output.do_train else {}
+    return TrainResult(admitted.output.output_dir, metrics | run_sequel(admitted))
 
 
-def plan(
-    recipe: str | PathLike[str] | Mapping[str, Any], *, device: str | None = None, devices: int = 1, **overrides: Any
-) -> PlanSummary:
+def plan(recipe: Source, *, device: str | None = None, devices: int = 1, **overrides: Any) -> PlanSummary:
     """Whether and how the recipe would run, here or on `devices` cards named `device`."""
     from tunewright.recipe import read_recipe
     from tunewright.workflows.admission import admit
@@ -45,7 +61,7 @@ def plan(
     return plan(admitted, device, devices)
 
 
-def evaluate(recipe: str | PathLike[str] | Mapping[str, Any], **overrides: Any) -> dict[str, float]:
+def evaluate(recipe: Source, **overrides: Any) -> dict[str, float]:
     """Loss, perplexity and token accuracy of the tuned model on the evaluation data."""
     from tunewright.workflows.opening import open_recipe
 
@@ -53,3 +69,53 @@ def evaluate(recipe: str | PathLike[str] | Mapping[str, Any], **overrides: Any) 
     from tunewright.workflows.evaluate import evaluate
 
     return evaluate(opened)
+
+
+def predict(recipe: Source, *, compare: bool = False, **overrides: Any) -> PredictResult:
+    """Answers the evaluation data and scores the answers. With `compare`, the base model's stand beside them."""
+    from tunewright.workflows.opening import open_recipe
+
+    opened = open_recipe(recipe, **overrides)
+    from tunewright.workflows.predict import predict
+
+    return predict(opened, compare)
+
+
+def load(recipe: Source, **overrides: Any) -> TunedModel:
+    """The tuned model, with `chat`, `chat_all`, `stream` and `complete`."""
+    from tunewright.workflows.opening import open_recipe
+
+    opened = open_recipe(recipe, **overrides)
+    from tunewright.workflows.loading import load
+
+    return load(opened)
+
+
+def export(recipe: Source, **overrides: Any) -> ExportResult:
+    """Writes the merged model to `export_dir`, once it has given the tuned model's logits."""
+    from tunewright.workflows.opening import open_recipe
+
+    opened = open_recipe(recipe, **overrides)
+    from tunewright.workflows.export import export
+
+    return export(opened)
+
+
+def serve(
+    recipe: Source,
+    *,
+    host: str | None = None,
+    port: int | None = None,
+    api_key: str | None = None,
+    name: str | None = None,
+    **overrides: Any,
+) -> None:
+    """Serves OpenAI's protocol until Ctrl-C. What is not given comes from API_HOST and its like."""
+    from tunewright.workflows.opening import open_recipe
+    from tunewright.workflows.serve import Endpoint
+
+    opened = open_recipe(recipe, **overrides)
+    with Endpoint(host, port, api_key, name) as endpoint:
+        from tunewright.workflows.loading import load
+
+        endpoint.serve(load(opened), opened)

@@ -1,6 +1,7 @@
 """The `tunewright` command. Subcommands import what they need when they run, so help and typos answer at once."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,8 @@ import tunewright
 
 app = typer.Typer(
     help="Fine-tune language models from LLaMA-Factory and FastChat recipes.\n\n"
-    "RECIPE is a YAML or JSON file, flags, or both, followed by any key=value.",
+    "RECIPE is a YAML or JSON file, flags, or both, followed by any key=value. "
+    "The commands that use a tuned model also take a run's folder.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -32,10 +34,16 @@ def train(words: RecipeWords) -> None:
         session.log_to(recipe.output.output_dir)
         with session.importing():
             from tunewright.cli.run_view import RunView
+            from tunewright.cli.use_view import AnswerCounter, show_metrics
+            from tunewright.workflows.sequel import run_sequel
             from tunewright.workflows.train import train
-        with RunView(session.output, on_first_step=session.open_log) as view:
-            result = train(recipe, view)
-        view.finished(result)
+        if recipe.output.do_train:
+            with RunView(session.output, on_first_step=session.open_log) as view:
+                result = train(recipe, view)
+            view.finished(result)
+        with AnswerCounter(session.output) as counter:
+            metrics = run_sequel(recipe, counter)
+        show_metrics(session.output, metrics)
 
 
 @app.command(context_settings=TAKES_RECIPE)
@@ -89,9 +97,75 @@ def evaluate(words: RecipeWords) -> None:
     with Session() as session:
         recipe = open_recipe(words)
         with session.importing():
+            from tunewright.cli.use_view import show_metrics
             from tunewright.workflows.evaluate import evaluate
-        for name, value in evaluate(recipe).items():
-            session.output.print(f"{name}: {value:.6g}")
+        show_metrics(session.output, evaluate(recipe))
+
+
+@app.command(context_settings=TAKES_RECIPE)
+def predict(
+    words: RecipeWords,
+    compare: Annotated[bool, typer.Option("--compare", help="Put the base model's answers beside them.")] = False,
+) -> None:
+    """Answer the evaluation data, and score the answers. Run it again to resume."""
+    from tunewright.cli.session import Session
+    from tunewright.workflows.opening import open_recipe
+
+    with Session() as session:
+        recipe = open_recipe(words)
+        with session.importing():
+            from tunewright.cli.use_view import AnswerCounter, show_metrics
+            from tunewright.workflows.predict import predict
+        with AnswerCounter(session.output) as counter:
+            result = predict(recipe, compare, counter)
+        show_metrics(session.output, result.metrics)
+        session.output.print(f"Saved to {result.file}", style="green")
+
+
+@app.command(context_settings=TAKES_RECIPE)
+def chat(words: RecipeWords) -> None:
+    """Talk to the tuned model."""
+    from tunewright.cli.session import Session
+    from tunewright.workflows.opening import open_recipe
+
+    with Session() as session:
+        recipe = open_recipe(words)
+        with session.importing():
+            from tunewright.cli.chat_view import converse
+            from tunewright.workflows.loading import load
+        converse(session.output, load(recipe))
+
+
+@app.command(context_settings=TAKES_RECIPE)
+def export(words: RecipeWords) -> None:
+    """Write the tuned model as merged safetensors or GGUF, and check it."""
+    from tunewright.cli.session import Session
+    from tunewright.workflows.opening import open_recipe
+
+    with Session() as session:
+        recipe = open_recipe(words)
+        with session.importing():
+            from tunewright.cli.use_view import show_export
+            from tunewright.workflows.export import export
+        show_export(session.output, export(recipe))
+
+
+@app.command(context_settings=TAKES_RECIPE)
+def api(words: RecipeWords) -> None:
+    """Serve the tuned model over OpenAI's protocol. Reads API_HOST, API_PORT, API_KEY and API_MODEL_NAME."""
+    from tunewright.cli.session import Session
+    from tunewright.workflows.opening import open_recipe
+    from tunewright.workflows.serve import Endpoint
+
+    with Session() as session:
+        recipe = open_recipe(words)
+        with Endpoint() as endpoint:
+            with session.importing():
+                from tunewright.workflows.loading import load
+            model = load(recipe)
+            session.open_log()
+            with suppress(KeyboardInterrupt):
+                endpoint.serve(model, recipe)
 
 
 @app.command()

@@ -31,7 +31,7 @@ _REFUSED_HERE = (
 )
 
 
-def open_recipe(source: Source | list[str], /, **overrides: Any) -> Recipe:
+def open_recipe(source: Source | Recipe | list[str], /, **overrides: Any) -> Recipe:
     """A list is a command line. The result never asks for training, and its `output_dir` is where results belong."""
     if isinstance(source, list):
         command = split_command_line(source)
@@ -41,16 +41,15 @@ def open_recipe(source: Source | list[str], /, **overrides: Any) -> Recipe:
         if overrides.get(given):
             overrides.setdefault(other, None)
 
-    if not isinstance(source, Mapping) and (folder := Path(source).expanduser()).is_dir():
+    if isinstance(source, Recipe):
+        recipe = _open_settings(source, {})
+    elif not isinstance(source, Mapping) and (folder := Path(source).expanduser()).is_dir():
         recipe = _open_folder(folder, overrides)
     else:
-        recipe = read_recipe(source, **overrides)
-        if recipe.output.do_train and recipe.data.dataset and (run := recipe.output.output_dir):
-            recipe = _tuned_in(run, recipe, overrides)
-        else:
-            for note in recipe.notes:
-                logger.info("%s", note)
-            recipe = _scoring_its_data(_with_trained_template(recipe))
+        given = read_recipe(source, **overrides)
+        recipe = _open_settings(given, overrides)
+        for note in () if _is_for_training(given) else given.notes:
+            logger.info("%s", note)
     if refused := [refusal.message for refusal in recipe.refusals if refusal.key in _REFUSED_HERE]:
         raise RecipeError("\n".join(refused), "Remove or change each setting named.")
     if recipe.data.eval_dataset:  # the training data matters only to a share that is held out from it
@@ -72,6 +71,22 @@ def before_tuning(recipe: Recipe) -> Recipe:
         f"{recipe.model.model_name_or_path} has no adapter and no record of a run, so there is nothing to compare.",
         "Give the run's folder, or the base model and adapter_name_or_path.",
     )
+
+
+def _is_for_training(recipe: Recipe) -> bool:
+    """With do_train turned off it still is, if its output_dir holds a run on its model and it names no adapter."""
+    folder = recipe.output.output_dir
+    if folder is None or recipe.output.do_train:
+        return bool(folder and recipe.data.dataset)
+    if recipe.tuning.adapter_name_or_path or _run_of(folder) != folder:
+        return False
+    return read_recipe(folder / SAVED_RECIPE).model.model_name_or_path == recipe.model.model_name_or_path
+
+
+def _open_settings(given: Recipe, overrides: Collection[str]) -> Recipe:
+    if given.output.output_dir and _is_for_training(given):
+        return _tuned_in(given.output.output_dir, given, overrides)
+    return _scoring_its_data(_with_trained_template(given))
 
 
 def _open_folder(folder: Path, overrides: dict[str, Any]) -> Recipe:
@@ -104,7 +119,7 @@ def _tuned_in(folder: Path, given: Recipe, overrides: Collection[str]) -> Recipe
         return given
     record = read_stored(folder / RECORD, RunRecord)
     has_weights = (folder / ("adapter_config.json" if adapts else "config.json")).is_file()
-    if not has_weights or (record and not record.finished):
+    if not has_weights or (record and record.learns and not record.finished):
         steps = sorted(int(name) for path in folder.glob("checkpoint-*") if (name := path.name[11:]).isdecimal())
         raise RecipeError(
             f"output_dir: {folder} holds no finished run.",

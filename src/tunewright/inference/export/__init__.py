@@ -1,0 +1,1 @@
+"""Turns a run into a model that stands alone: merged safetensors or GGUF, and an Ollama Modelfile."""

@@ -1,0 +1,85 @@
+"""Whether an export still is the tuned model. Logits are computed in fp32, so only the weights can make them differ."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from tunewright.data.conversation import Conversation
+from tunewright.data.encoding import Encoder
+from tunewright.data.encoding.encoder import ChatEncoder
+from tunewright.data.sample import TokenSequence
+from tunewright.errors import RecipeError, TunewrightError
+from tunewright.models.anatomy import decoder_layers
+from tunewright.models.rerouting import rerouted
+
+TEXT = "The ferry leaves at 7:40, so we should be at the quay by half past. How long is the walk? 请用中文回答。"
+# Of the logits' spread. Rounding merged weights to bf16 moves the logits by about a hundredth.
+MOST_DRIFT = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.05}
+LEAST_KEPT, LEAST_EFFECT = 0.5, 1e-3
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Root mean squares of differences in logits, as shares of the tuned model's spread."""
+
+    drift: float  # of the export from the tuned model
+    effect: float  # of the tuned model from its base
+    kept: float  # the share of that effect which the export has
+
+    @classmethod
+    def of(cls, base: Tensor, tuned: Tensor, exported: Tensor) -> "Drift":
+        spread, effect = tuned.norm(), tuned - base
+        kept = ((exported - base) * effect).sum() / effect.square().sum() if effect.any() else 1.0
+        return cls(float((exported - tuned).norm() / spread), float(effect.norm() / spread), float(kept))
+
+    def require_small(self, dtype: torch.dtype) -> None:
+        if not self.drift <= MOST_DRIFT[dtype]:
+            problem = f"its logits differ from the tuned model's by {self.drift:.1%}"
+        elif self.effect > LEAST_EFFECT and self.kept < LEAST_KEPT:
+            problem = f"it keeps only {max(0, self.kept):.0%} of what the adapter changes"
+        else:
+            return
+        wider = "float16 or float32" if dtype == torch.bfloat16 else "float32"
+        raise TunewrightError(
+            f"The export was read back and discarded: {problem}.",
+            "Serve the adapter unmerged." if dtype == torch.float32 else f"Set infer_dtype: {wider}, to round less.",
+        )
+
+
+def probe(encoder: Encoder, with_image: bool) -> TokenSequence:
+    if not isinstance(encoder, ChatEncoder):
+        return encoder.prompt(TEXT)
+    if with_image and encoder.media and "image" in encoder.media.token_ids:
+        with suppress(RecipeError):  # without the vision extra, no adapter was trained on images
+            media = tuple(placed.medium for placed in encoder.media.blank("image").media)
+            return encoder.prompt(Conversation([{"role": "user", "content": f"<image>{TEXT}"}], media=media))
+    return encoder.prompt(Conversation([{"role": "user", "content": TEXT}]))
+
+
+@torch.no_grad()
+def exact_logits(model: PreTrainedModel, inputs: dict[str, Any]) -> Tensor:
+    """[token, vocabulary], centred. One layer at a time is held in fp32."""
+    layers = decoder_layers(model)
+    inside = {module for layer in layers for module in layer.modules()}
+    others = [module for module in model.modules() if module not in inside and [*module.parameters(recurse=False)]]
+    with rerouted({module: partial(_in_fp32, module, module.forward) for module in [*layers, *others]}):
+        logits = model(**{name: torch.from_numpy(array) for name, array in inputs.items()}, use_cache=False).logits[0]
+    return logits - logits.mean(-1, keepdim=True)
+
+
+def _in_fp32(module: nn.Module, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    stored = {weight: weight.data for weight in module.parameters()}
+    try:
+        for weight in stored:
+            weight.data = weight.data.float()
+        narrow = (torch.float16, torch.bfloat16)
+        return forward(*(x.float() if getattr(x, "dtype", None) in narrow else x for x in inputs), **options)
+    finally:
+        for weight, data in stored.items():
+            weight.data = data

@@ -1,0 +1,104 @@
+"""Loads the tuned model as training left it, then makes it quick to generate with."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tunewright.data.encoding import Encoder
+from tunewright.devices import Device
+from tunewright.hub import adapter_folder
+from tunewright.models.adapters import with_adapter
+from tunewright.models.anatomy import AnyModule, decoder_layers, unwrap
+from tunewright.models.assembly import base_model
+from tunewright.models.loading import load_config
+from tunewright.models.new_tokens import grow_vocabulary, new_token_ids, require_same_tokens
+from tunewright.models.positions import stretched
+from tunewright.models.quantization import is_quantised
+from tunewright.models.tuning import trained_whole
+from tunewright.recipe import Recipe
+
+LEAST_KEPT = 0.95  # of an adapter's change to a weight, after rounding
+PACKED_FOR_ROWS = 32
+
+
+class Weights:
+    """Making one checks the config and the adapters, and reads no weight."""
+
+    def __init__(self, recipe: Recipe, encoder: Encoder) -> None:
+        self.recipe = recipe
+        self.adapters: list[Path] = [adapter_folder(name, recipe.model) for name in recipe.tuning.adapter_name_or_path]
+        self.config: PreTrainedConfig = stretched(load_config(recipe.model), recipe, self.adapters)
+        new_tokens = new_token_ids(recipe.model, encoder.tokenizer, self.config)
+        require_same_tokens(self.adapters, encoder.tokenizer, new_tokens)
+        self.rows = max(new_tokens, default=0) + 1  # that the vocabulary needs at least
+
+    def base(self, dtype: torch.dtype) -> PreTrainedModel:
+        """What the last adapter was trained on: any earlier ones are merged, and under QLoRA it is quantised."""
+        whole = trained_whole(self.recipe.tuning, self.adapters[-1], self.config) if self.adapters else ()
+        model = base_model(self.recipe, self.config, dtype, self.adapters[:-1], whole)
+        grow_vocabulary(model, self.rows)
+        return model.eval()
+
+    def adapted(self, base: PreTrainedModel) -> PreTrainedModel:
+        """`base` itself, with the last adapter's layers inside it."""
+        return unwrap(with_adapter(base, self.adapters[-1])).eval() if self.adapters else base
+
+
+@torch.no_grad()
+def for_generation(model: PreTrainedModel, device: Device, dtype: torch.dtype) -> PreTrainedModel:
+    model.to(device.torch_device)
+    for layer in decoder_layers(model):
+        _merge_adapters(layer)
+    for parameter in model.parameters():
+        if parameter.requires_grad:  # what is left of the adapter, which is saved in fp32
+            parameter.data = parameter.data.to(dtype)
+    if getattr(model.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the default leaves the cap out
+    if device.card.is_host:
+        _pack_linear_layers(model, device)
+    return model.requires_grad_(False)
+
+
+def _merge_adapters(module: nn.Module) -> None:
+    for name, child in module.named_children():
+        if isinstance(child, BaseTunerLayer) and _merges_without_loss(child):
+            child.merge()
+            setattr(module, name, child := child.base_layer)
+            if isinstance(child, BaseTunerLayer):  # adapters of stacked experts wrap each other
+                return _merge_adapters(module)
+        _merge_adapters(child)
+    return None
+
+
+def _merges_without_loss(layer: AnyModule) -> bool:
+    """A change that is small beside a 16-bit weight is rounded away, so such an adapter stays apart."""
+    if is_quantised(layer.get_base_layer()):
+        return False
+    if type(layer) is not lora.Linear or layer.fan_in_fan_out:
+        return True
+    weight = layer.base_layer.weight[:16]
+    change = layer.lora_B["default"].weight[:16] @ layer.lora_A["default"].weight * layer.scaling["default"]
+    kept = (weight + change).to(weight.dtype).float() - weight.float()
+    return bool((kept * change).sum() >= LEAST_KEPT * change.square().sum())
+
+
+def _pack_linear_layers(model: nn.Module, device: Device) -> None:
+    """oneDNN would lay each weight out anew in every call, which at a few rows costs as much as the product."""
+    layers = [module for module in model.modules() if type(module) is nn.Linear]
+    if 2 * sum(layer.weight.nbytes for layer in layers) > device.free_bytes():  # the packed weights are a copy
+        return
+    with suppress(RuntimeError, AttributeError):  # a build of torch without oneDNN, or a dtype that this CPU lacks
+        for layer in layers:
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, PACKED_FOR_ROWS)
+            vars(layer)["forward"] = partial(_packed_linear, packed, layer.bias)
+
+
+def _packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return product
