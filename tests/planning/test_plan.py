@@ -51,7 +51,7 @@ def test_on_one_small_card_it_does_not_and_each_suggestion_works(offloaded_full_
     summary = tunewright.plan(recipe, device="v100-16g")
     with pytest.raises(tunewright.RecipeError, match=r"does not fit(.|\n)*GiB\)"):
         summary.require_fit()
-    assert summary.remedies
+    assert any(remedy.change.settings.get("quantization_bit") == 4 for remedy in summary.remedies)
     for remedy in summary.remedies:
         change = remedy.change
         again = tunewright.plan(recipe | change.settings, device=change.card or "v100-16g", devices=change.devices)

@@ -1,16 +1,25 @@
 """Reads the sizes that planning needs off a model that has no weights."""
 
+from collections.abc import Iterable
+
+from collections.abc import Iterable
+
 from peft.tuners import lora
 from torch import nn
 
 from tunewright.models.anatomy import LINEAR_LAYERS, count_parameters, decoder_layers, text_config, tower_layers, unwrap
 from tunewright.models.fused import is_joinable
+from tunewright.models.quantization import quantisable
 from tunewright.models.vision import vision_parts
 from tunewright.planning.shape import ModelShape, TowerShape, Widths
 
 
 def _trains(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _count_trainable(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
 
 
 def _widths(model: nn.Module) -> Widths:
@@ -70,10 +79,16 @@ def measure(model: nn.Module, media: bool = False) -> ModelShape:
         parameters=count_parameters(model),
         trainable=sum(trainable),
         largest_trainable=max(trainable),
+        trainable_embedding=_count_trainable(embedding.parameters()),
+        trainable_head=_count_trainable(set(head.parameters() if head else ()) - set(embedding.parameters())),
+        trainable_edges=sum(sum(parameter.shape) for parameter in model.parameters() if parameter.requires_grad),
+        quantisable=sum(count_parameters(layer) for layer in quantisable(model) if not _trains(layer)),
         layer_parameters=count_parameters(largest),
         normalised_width=sum(norm_widths.get(name.rpartition(".")[2], widths.hidden) for name in norms),
         adapted_width=sum(adapter.in_features for adapter in adapters),
-        plain_adapters=all(map(is_joinable, adapters)),
+        dropped_width=sum(one.in_features for one in adapters if isinstance(one.lora_dropout["default"], nn.Dropout)),
+        dora_width=sum(adapter.out_features for adapter in adapters if adapter.use_dora["default"]),
+        joinable_adapters=all(map(is_joinable, adapters)),
         trains_layers=not adapters and any(isinstance(m, LINEAR_LAYERS) and _trains(m) for m in modules.values()),
         trains_embedding=_trains(embedding),
         trains_head=head is not None and _trains(head),

@@ -1,18 +1,18 @@
 """The memory that a step takes, by part. Each term mirrors tensors that `ops` and `models` keep."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from typing import Literal
 
 from tunewright.hardware import Card
 from tunewright.planning.precision import Precision
+from tunewright.planning.savers import FP32, Savers
 from tunewright.planning.shape import ModelShape, Route
 
 Sharding = Literal["none", "zero2", "zero3"]
 Offload = Literal["none", "optimizer", "all"]
 
 MIB = 2**20
-FP32 = 4
 # A shared token costs a sequence only a copy of its keys and values, which is at most this share of a token.
 SHARED_TOKEN_COST = 1 / 8
 HOST_KEPT_KEYS = 512  # a CPU keeps the attention probabilities of queries that see no more keys than this
@@ -53,6 +53,7 @@ class MemoryModel:
     sharding: Sharding = "none"
     offload: Offload = "none"
     reduces_once: bool = False  # a sharded step keeps whole gradients until its last micro-batch
+    savers: Savers = field(default_factory=Savers)
 
     @property
     def is_sharded(self) -> bool:
@@ -64,18 +65,18 @@ class MemoryModel:
 
     @property
     def trainable_bytes(self) -> int:
-        return self.shape.trainable * FP32
+        return self.shape.trainable * self._trainable_width
 
     @property
     def optimizer_bytes(self) -> int:
-        return 2 * self.trainable_bytes
+        return self.savers.optimizer_bytes(self.shape, self._trainable_width)
 
     def on_device(self, tokens: int, recomputed: int) -> Footprint:
         """At the peak of a micro-batch of `tokens`, with `recomputed` layers keeping only their input."""
         weights, gradients, optimizer = self._device_state()
         kept = self.shape.layers_with_gradients - recomputed
         activations = tokens * (kept * self._layer_bytes(tokens) + recomputed * self._stream_bytes)
-        if self.route is not Route.FUSED and self.shape.trains_layers and self.precision != "fp32":
+        if self.route is not Route.FUSED and self.shape.trains_layers and self._trainable_width > self._width:
             activations += kept * self.shape.layer_parameters * self._width  # autocast's copies of the weights
         activations += tokens * self._tower_bytes(recomputed)
         # The head's peak has passed before the backward pass through the layers begins.
@@ -99,13 +100,17 @@ class MemoryModel:
         return FP32 if self.precision == "fp32" else 2
 
     @property
+    def _trainable_width(self) -> int:
+        return 2 if self.savers.pure_bf16 and self.precision == "bf16" else FP32
+
+    @property
     def frozen_bytes(self) -> int:
-        return (self.shape.parameters - self.shape.trainable) * self._width
+        return self.savers.frozen_bytes(self.shape, self._width)
 
     @property
     def _stream_bytes(self) -> int:
         """One token of the residual stream, which has the embedding's dtype."""
-        return self.shape.widths.hidden * (FP32 if self.shape.trains_embedding else self._width)
+        return self.shape.widths.hidden * (self._trainable_width if self.shape.trains_embedding else self._width)
 
     def _device_state(self) -> tuple[int, int, int]:
         """Weights, gradients and optimizer state."""
@@ -131,8 +136,8 @@ class MemoryModel:
             kept = (attention + inputs + 2 * widths.intermediate) * width + 2 * self._stream_bytes
             kept += (shape.normalised_width - 2 * widths.hidden) * width  # per-head norms
             kept += shape.normalised_width * (FP32 + width) * shape.trains_layers
-            return kept + (0 if shape.plain_adapters else 2 * shape.adapted_width * width)
-        kept = (attention + 3 * widths.intermediate + shape.adapted_width * (1 if shape.plain_adapters else 2)) * width
+            return kept + self._adapter_bytes
+        kept = (attention + 3 * widths.intermediate) * width + self._adapter_bytes
         kept += shape.normalised_width * FP32
         if shape.trains_layers:
             kept += (inputs + 3 * widths.hidden) * width + shape.normalised_width * FP32
@@ -150,11 +155,27 @@ class MemoryModel:
         kept = (tower.layers_with_gradients - again + at_work) * tower.kept + again * tower.stream
         return kept * self._width + tower.pixels * (FP32 + self._width)
 
+    @property
+    def _joins_adapters(self) -> bool:
+        return self.route is Route.FUSED and self.shape.joinable_adapters
+
+    @property
+    def _adapter_bytes(self) -> int:
+        """What one layer's adapters keep of one token. PEFT's own forward keeps each input, and works in fp32."""
+        shape = self.shape
+        if self._joins_adapters:
+            return shape.dropped_width + shape.dora_width * self._width
+        return shape.adapted_width * self._width + (shape.dropped_width + shape.dora_width) * FP32
+
     def _working_bytes(self, tokens: int, recomputed: int) -> int:
         """One layer's gradients in flight, and the layer itself when it is being recomputed."""
         widths = self.shape.widths
         gradients = tokens * (4 * widths.intermediate * self._width + 4 * widths.hidden * FP32)
         casts = self.shape.layer_parameters * (FP32 + self._width) * self.shape.trains_layers
+        if self.savers.quantization_bit:  # a layer's weights unpacked, and then stacked
+            casts += 2 * self.shape.quantisable // self.shape.layers * self._width
+        if self.shape.dora_width:  # the weights in fp32 for their norms, and PEFT's identity matrix of the widest input
+            casts += (self.shape.layer_parameters + widths.intermediate**2 * (not self._joins_adapters)) * FP32
         return gradients + casts + (tokens * self._layer_bytes(tokens) if recomputed else 0)
 
     def _loss_bytes(self, tokens: int) -> int:

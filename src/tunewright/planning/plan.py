@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tunewright.hardware import Card
 from tunewright.planning.memory import Footprint, MemoryModel, Sharding
 from tunewright.planning.precision import choose_precision
+from tunewright.planning.savers import Savers
 from tunewright.planning.shape import ModelShape, Route
 from tunewright.recipe.settings import ComputeSettings
 
@@ -92,8 +93,12 @@ class Plan:
         return smaller if smaller.peak.total < self.peak.total or smaller.budget < self.budget else None
 
 
-def make_plan(shape: ModelShape, route: Route, work: Workload, machine: Machine, settings: ComputeSettings) -> Plan:
+def make_plan(
+    shape: ModelShape, route: Route, work: Workload, machine: Machine, settings: ComputeSettings, savers: Savers
+) -> Plan:
     """With `sharding: auto`, the least sharding that fits."""
+    if not savers.can_shard:  # so no remedy suggests it
+        settings = settings.model_copy(update={"sharding": "none", "offload": "none"})
     choices: list[Sharding] = ["none", "zero2", "zero3"] if settings.sharding == "auto" else [settings.sharding]
     if settings.offload != "none":  # what is offloaded is held in shards
         choices = ["zero3"] if settings.offload == "all" else [one for one in choices if one != "none"] or ["zero2"]
@@ -102,7 +107,15 @@ def make_plan(shape: ModelShape, route: Route, work: Workload, machine: Machine,
     precision, _ = choose_precision(settings, machine.card)
     for sharding in choices:
         memory = MemoryModel(
-            shape, route, precision, machine.card, machine.process_bytes, machine.devices, sharding, settings.offload
+            shape,
+            route,
+            precision,
+            machine.card,
+            machine.process_bytes,
+            machine.devices,
+            sharding,
+            settings.offload,
+            savers=savers,
         )
         plan, once = (_plan(one, work, machine, settings) for one in (memory, replace(memory, reduces_once=True)))
         several_batches = work.step_tokens > plan.budget * machine.devices

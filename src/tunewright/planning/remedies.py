@@ -6,6 +6,7 @@ from typing import Any
 
 from tunewright.hardware import CARDS, find_card
 from tunewright.planning.plan import Machine, Plan, Workload, make_plan
+from tunewright.planning.savers import Savers
 from tunewright.planning.shape import ModelShape, Route
 from tunewright.recipe.settings import ComputeSettings
 
@@ -38,9 +39,10 @@ class Job:
     work: Workload
     machine: Machine
     settings: ComputeSettings
+    savers: Savers
 
     def plan(self) -> Plan:
-        return make_plan(self.shape, self.route, self.work, self.machine, self.settings)
+        return make_plan(self.shape, self.route, self.work, self.machine, self.settings, self.savers)
 
     def changed(self, change: Change, with_lora: ModelShape | None) -> "Job":
         machine, settings = self.machine, change.settings
@@ -53,6 +55,7 @@ class Job:
             replace(self.work, longest=settings.get("cutoff_len", self.work.longest)),
             replace(machine, devices=change.devices),
             self.settings.model_copy(update={k: v for k, v in settings.items() if k in ComputeSettings.model_fields}),
+            replace(self.savers, quantization_bit=settings.get("quantization_bit", self.savers.quantization_bit)),
         )
 
 
@@ -89,5 +92,8 @@ def _kinds(job: Job, has_lora: bool) -> Iterator[list[Change]]:
     powers = (2**power for power in reversed(range((job.work.longest - 1).bit_length())))
     cutoffs = [{"cutoff_len": cutoff} for cutoff in powers if cutoff >= SHORTEST_CUTOFF]
     yield here(*cutoffs)
+    lora = {} if has_lora else {"finetuning_type": "lora"}
     if not has_lora:
-        yield here(*({"finetuning_type": "lora", **cutoff} for cutoff in [{}, *cutoffs]))
+        yield here(*(lora | cutoff for cutoff in [{}, *cutoffs]))
+    if job.savers.quantization_bit != 4:
+        yield here(*(lora | {"quantization_bit": 4} | cutoff for cutoff in [{}, *cutoffs]))

@@ -32,10 +32,16 @@ class ModelShape:
     parameters: int  # adapters included
     trainable: int
     largest_trainable: int
+    trainable_embedding: int
+    trainable_head: int  # 0 when it is the embedding
+    trainable_edges: int  # rows plus columns of each trainable matrix, and the length of each vector
+    quantisable: int  # frozen weights that quantization_bit would hold
     layer_parameters: int  # of the largest layer
     normalised_width: int  # elements that one layer's norms read for a token
     adapted_width: int  # elements that one layer's adapters read for a token
-    plain_adapters: bool  # no dropout or DoRA
+    dropped_width: int  # those that dropout is drawn for
+    dora_width: int  # elements that DoRA scales in one layer for a token
+    joinable_adapters: bool  # the fused route computes them itself
     trains_layers: bool  # their own weights, as opposed to adapters
     trains_embedding: bool
     trains_head: bool
