@@ -3,15 +3,17 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, Idefics3Config
 
-from tests import oracle
+from tests import oracle, tiny
+from tests.ascend.chip import Chip, Profile
 from tests.vision import seeing
 from tunewright.data.media import load_media
 from tunewright.devices import CpuDevice
 from tunewright.models.anatomy import vision_tower
 from tunewright.models.rerouting import patch_convolutions
 from tunewright.models.scorer import Scorer
+from tunewright.models.vision.attention import use_host_attention
 from tunewright.ops.kernels import Kernels
 from tunewright.planning.shape import Route
 from tunewright.recipe import read_recipe
@@ -104,6 +106,36 @@ def test_prefetched_media_are_decoded_once_and_not_in_the_step(step, seeing_mode
     actual = torch.cat([scorer(sequences[:2]), scorer(sequences[2:3])])
     torch.testing.assert_close(actual, expected[: len(actual)])
     assert not scorer._sight._feed._started
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_towers_attention_in_bf16_is_as_close_to_fp32_as_torchs(masked):
+    """With more patches than a block, and keys far from zero, where rounding the scores would hurt."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+    tower = sizes | {"image_size": 96, "patch_size": 4, "initializer_range": 0.15}
+    config = Idefics3Config(text_config=tiny.SIZES, vision_config=tower, pad_token_id=0, image_token_id=3)
+    model = AutoModelForImageTextToText.from_config(config)
+    for name, parameter in model.named_parameters():
+        if "k_proj.bias" in name:
+            torch.nn.init.normal_(parameter, std=10)
+    pixels, mask, weights = torch.randn(2, 3, 96, 96), torch.ones(2, 24, 24, dtype=torch.bool), torch.randn(2, 576, 64)
+    mask[1, :, 6:] = not masked
+
+    def run(bf16):
+        model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16), Chip(Profile("", 0, frozenset())) as chip:
+            states = vision_tower(model)(pixels, mask).last_hidden_state
+        (states * weights).sum().backward()
+        flat = torch.cat([p.grad.flatten() for p in vision_tower(model).parameters()])
+        return states, flat, any("scaled_dot_product" in str(operator) for operator in chip.seen)
+
+    exact, theirs = run(False), run(True)
+    use_host_attention(model)
+    ours = run(True)
+    assert ours[2] == masked
+    for index in 0, 1:
+        assert oracle.error(ours[index], exact[index]) < 1.2 * oracle.error(theirs[index], exact[index]) < 0.1
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -17,6 +17,7 @@ from tunewright.models.anatomy import AnyModule, text_config, unwrap, vision_tow
 from tunewright.models.fused import FusedDecoder, can_fuse
 from tunewright.models.library import FOREST_ATTENTION, LibraryDecoder
 from tunewright.models.rerouting import rerouted
+from tunewright.models.vision.attention import use_host_attention
 from tunewright.models.vision.sight import Sight
 from tunewright.models.vision.speedups import can_fuse_language_model
 from tunewright.ops.forest import build_forest
@@ -84,6 +85,8 @@ class Scorer(nn.Module):
         # Only the eager one has every family's soft-cap and sinks. A tower keeps its own.
         if attention := {Route.FLAT: FOREST_ATTENTION, Route.STOCK: "eager"}.get(route):
             inner.set_attn_implementation({"text_config": attention} if sees else attention)
+        if media and route.is_flat and device.card.is_host and device.card.bf16:
+            use_host_attention(inner)
 
     def prefetch(self, sequences: Sequence[TokenSequence]) -> None:
         """Starts decoding their media in the background. It may be called before or after the step at hand runs."""
