@@ -23,6 +23,7 @@ from tunewright.data.media.sizes import Area, Sampling
 from tunewright.data.sample import Medium
 from tunewright.errors import DataError, RecipeError
 from tunewright.recipe import read_recipe
+from tunewright.workflows.data import inspect_data
 
 ANY_AREA = Area(1, 10**8)
 
@@ -222,6 +223,15 @@ def test_a_video_may_be_a_list_of_frames(job, prepare):
     mapping = job(rows=[chat("<video>", "A", videos=[["a.png", "c.png", "b.png"]])])
     [placed] = prepare(mapping).train[0][0].media
     assert encoder_of(mapping).media.pixels(placed).inputs["video_grid_thw"].tolist() == [[2, 4, 8]]
+
+
+def test_the_data_command_names_each_file_and_counts_only_equal_images_as_shared(job, tmp_path):
+    def overview(*files):
+        return inspect_data(read_recipe(job(rows=[chat("<image>Q", "A", images=[file]) for file in files])), None)
+
+    same, different = overview("a.png", "a.png"), overview("a.png", "b.png")
+    assert f"[image {tmp_path}/b.png: 8 tokens]<|vision_end|>Q" in "".join(different.examples[1].pieces)
+    assert different.shared < 0.2 < same.shared == 0.5
 
 
 def test_a_model_without_video_says_so_and_keeps_the_word_as_text(job, prepare):

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from collections.abc import Iterable
-
 from peft.tuners import lora
 from torch import nn
 

@@ -11,6 +11,7 @@ import numpy as np
 from tunewright.data import Samples, prepare_data
 from tunewright.data.encoding import decode_pieces
 from tunewright.data.encoding.vocabulary import shared_length
+from tunewright.data.media.references import shown
 from tunewright.data.report import DatasetReport
 from tunewright.data.sample import TokenSequence
 from tunewright.errors import RecipeError
@@ -126,6 +127,13 @@ def _examples(samples: Samples, recipe: Recipe) -> list[Example]:
     ids = np.concatenate([sequence.ids for sequence in chosen.values()]).tolist()
     pieces = iter(decode_pieces(recipe.model, recipe.encoding, ids))
     return [
-        Example(title, [next(pieces) for _ in sequence.ids], sequence.labelled.tolist())
+        Example(title, _with_media_named([next(pieces) for _ in sequence.ids], sequence), sequence.labelled.tolist())
         for title, sequence in chosen.items()
     ]
+
+
+def _with_media_named(pieces: list[str], sequence: TokenSequence) -> list[str]:
+    """Hundreds of equal tokens would hide the text around them, and not say which file they stand for."""
+    for (kind, files), start, end in sequence.media:
+        pieces[start:end] = [f"[{kind} {shown(files[0])}: {end - start:,} tokens]"] + [""] * (end - start - 1)
+    return pieces
