@@ -65,7 +65,7 @@ class Chip(TorchDispatchMode):
         if self.profile.half_products and name in ("mm", "bmm", "addmm", "addmm_"):
             args = [*args[:-2], *(self._saturate(factor.half()).to(factor.dtype) for factor in args[-2:])]
         result = operator(*args, **kwargs)
-        if operator.is_view:
+        if operator.is_view or operator.namespace != "aten":  # collectives only move bytes, and may not have yet
             return result
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         # All tensors are on the CPU here, so a cast away from a missing dtype counts as the host's work.

@@ -34,10 +34,10 @@ def test_a_torch_npu_that_does_not_load_is_no_reason_to_use_the_cpu(tmp_path, mo
 
 
 def test_a_card_that_does_not_start_is_explained(install):
-    def fail():
+    def fail(_):
         raise RuntimeError("Unsupported soc version: Ascend950")
 
-    install("A2").npu.current_device = fail
+    install("A2").npu.set_device = fail
     with pytest.raises(DeviceError, match="does not start: Unsupported soc version"):
         AscendDevice()
 

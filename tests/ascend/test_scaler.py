@@ -1,12 +1,9 @@
 """Loss scaling on a chip that saturates, with the double's scaler and with the vendor's own source."""
 
-import sys
-from types import SimpleNamespace
-
 import pytest
 import torch
 
-from tests.ascend.wheel import RECOMMENDED, source
+from tests.ascend.installing import use_the_vendors_scaler
 from tunewright.devices.ascend import AscendDevice
 
 
@@ -14,14 +11,7 @@ from tunewright.devices.ascend import AscendDevice
 def install(request, install, monkeypatch):
     def with_the_vendors_scaler(profile, **changes):
         torch_npu = install(profile, **changes)
-        torch_npu.npu_clear_float_status = lambda status: setattr(torch_npu.chip, "overflowed", False)
-        errors = SimpleNamespace(ErrCode=None, pta_error=None)
-        monkeypatch.setitem(sys.modules, "torch_npu.utils._error_code", errors)
-        monkeypatch.setitem(sys.modules, "amp.common", SimpleNamespace(amp_definitely_not_available=lambda: False))
-        monkeypatch.setattr(torch.Tensor, "is_npu", True, raising=False)
-        module = {"__name__": "amp.grad_scaler", "__package__": "amp"}
-        exec(source(RECOMMENDED, "npu/amp/grad_scaler.py").replace("'npu'", "'cpu'"), module)
-        torch_npu.npu.amp.GradScaler = module["GradScaler"]
+        use_the_vendors_scaler(torch_npu, monkeypatch)
         return torch_npu
 
     return install if request.param == "double" else with_the_vendors_scaler

@@ -10,10 +10,14 @@ from unittest.mock import patch
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.fsdp import CPUOffloadPolicy
 
 import tunewright
 from tests import oracle, tiny
+from tests.ascend.installing import installer, use_the_vendors_scaler
 from tests.ranks import run_on_ranks
+from tunewright.devices import open_device
+from tunewright.training.engines import fsdp as fsdp_engine
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("engines")]
 
@@ -61,7 +65,7 @@ def job(folder, model_folder):
             "eval_steps": 2,
             "precision": "fp32",
             "use_cpu": True,
-            "ddp_timeout": 30,
+            "ddp_timeout": 120,
         } | settings
 
     return build
@@ -77,13 +81,13 @@ def overflow_on_rank_1():
     from tunewright.training.step import Stepper
 
     def accumulate(self, share, step, real=Stepper.accumulate):
-        def forward(engine, *arguments, real=type(self.engine).forward):
-            log_probs = real(engine, *arguments)
+        def forward(*arguments, real=self.engine.forward):
+            log_probs = real(*arguments)
             if step == 1 and os.environ["RANK"] == "1":
                 log_probs.register_hook(lambda grad: grad * 1e9)
             return log_probs
 
-        with patch.object(type(self.engine), "forward", forward):
+        with patch.object(self.engine, "forward", forward):
             return real(self, share, step)
 
     # DeepSpeed refuses fp16 on a CPU that only emulates it.
@@ -95,9 +99,20 @@ def overflow_on_rank_1():
         yield
 
 
-def overflowing(job, engine):
+@contextmanager
+def overflow_on_a_saturating_chip():
+    """Its gradients stay finite, and only the flag of rank 1's chip knows."""
+    with pytest.MonkeyPatch.context() as monkeypatch, installer(monkeypatch) as install, overflow_on_rank_1():
+        torch_npu = install("910A")
+        use_the_vendors_scaler(torch_npu, monkeypatch)
+        monkeypatch.setattr(fsdp_engine, "CPUOffloadPolicy", lambda pin_memory: CPUOffloadPolicy(pin_memory=False))
+        with torch_npu.chip:
+            yield open_device()
+
+
+def overflowing(job, engine, name=None):
     settings = {"precision": "fp16", "loss_scale": 64, "save_steps": 1, "max_steps": 3, "engine": engine}
-    return job(f"{engine}-overflow", "full", deepspeed=stock("z3_offload"), **settings)
+    return job(f"{name or engine}-overflow", "full", deepspeed=stock("z3_offload"), **settings)
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +141,7 @@ def jobs_for(engine, job, folder):
 @pytest.fixture(scope="module")
 def fsdp(job, folder, alone):
     jobs = jobs_for("fsdp", job, folder) + [job(name, **settings) for name, settings in OTHERS.items()]
+    jobs.append((overflowing(job, "fsdp", "ascend"), f"{__name__}:overflow_on_a_saturating_chip"))
     start = alone("full", "full") / "checkpoint-2"
     run_on_ranks([*jobs, job("widened", "full", sharding="zero2", resume_from_checkpoint=start)], folder)
 
@@ -174,7 +190,14 @@ def test_bf16_follows_the_same_curve(engine, method, folder, alone):
 
 
 def test_an_overflow_on_one_rank_skips_the_step_on_all(engine, folder):
-    run = folder / f"{engine}-overflow"
+    assert_second_step_skipped(folder / f"{engine}-overflow")
+
+
+def test_it_does_on_a_chip_that_saturates_too(fsdp, folder):
+    assert_second_step_skipped(folder / "ascend-overflow")
+
+
+def assert_second_step_skipped(run):
     first, second, third = (weights(run / f"checkpoint-{step}") for step in (1, 2, 3))
     assert len(log(run, "grad_norm")) == 2
     assert all(torch.equal(first[name], second[name]) for name in first)
@@ -194,5 +217,7 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(fsdp, folder, job, alon
 
 
 def test_offload_works_in_one_process(job, folder, alone):
-    run_on_ranks([job("offloaded", "full", ranks=1, deepspeed=stock("z3_offload"))], folder, ranks=1)
-    assert_same_learning(folder / "offloaded", alone("full", "full"))
+    try:
+        assert_same_learning(alone("offloaded", "full", deepspeed=stock("z3_offload")), alone("full", "full"))
+    finally:
+        torch.distributed.destroy_process_group()

@@ -102,3 +102,29 @@ def test_two_hosts_lose_a_rank_and_start_again(recipe, start, tmp_path):
     hosts = both_hosts()
     assert [(host.communicate(timeout=120)[1], host.returncode) for host in hosts] == [("", 0)] * 2
     assert_unbroken(recipe, tmp_path)
+
+
+SHORT_OF_MEMORY = """
+import os
+if os.environ.get("RANK") == "1" and os.environ["TUNEWRIGHT_SHRINKS"] == "0":
+    import torch
+    from tunewright.training.step import Stepper
+
+    def accumulate(self, share, step, real=Stepper.accumulate):
+        if step == 3:
+            raise torch.OutOfMemoryError("another process took it")
+        return real(self, share, step)
+
+    Stepper.accumulate = accumulate
+"""
+
+
+def test_ranks_that_run_out_of_memory_restart_from_the_last_checkpoint(recipe, start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SHORT_OF_MEMORY)
+    recipe |= {"max_steps": 5, "micro_batch_tokens": 400}
+    launcher = start(recipe, NPROC_PER_NODE="2", PYTHONPATH=str(tmp_path))
+    output, errors = launcher.communicate(timeout=200)
+    assert (launcher.returncode, errors.count("ran out of memory")) == (0, 1)
+    assert "up to 200 tokens" in output
+    assert "checkpoint-2" in output
+    assert_unbroken(recipe, tmp_path)

@@ -23,7 +23,8 @@ QUEUE_ENDED = "The Inner error is reported as above"
 
 
 def ascend_cards() -> int:
-    return int(_load_npu().device_count()) if importlib.util.find_spec("torch_npu") else 0
+    available = importlib.util.find_spec("torch_npu") is not None and _load_npu().is_available()
+    return int(_load_npu().device_count()) if available else 0
 
 
 def _load_npu() -> Any:
