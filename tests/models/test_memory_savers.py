@@ -63,6 +63,12 @@ def test_earlier_adapters_are_merged_before_the_weights_are_quantised(recipe, mo
     assert_follows(recipe, expected, samples, adapter_name_or_path=f"{first},{second}", quantization_bit=4)
 
 
+def test_biases_that_bitsandbytes_would_round_are_not_trained(recipe, model_folder):
+    recipe |= {"model_name_or_path": model_folder("gemma2", attention_bias=True), "quantization_bit": 4}
+    with pytest.raises(tunewright.RecipeError, match="lora_bias"):
+        tunewright.train(recipe, lora_bias="all")
+
+
 def muon(layers, others):
     matrices = [parameter for parameter in layers if parameter.ndim == 2]
     vectors = [parameter for parameter in layers if parameter.ndim == 1]

@@ -15,6 +15,7 @@ from tunewright.hub import model_folder
 from tunewright.models import quantization
 from tunewright.models.adapters import load_adapter_weights, merged
 from tunewright.models.chatglm import tie_joined_adapters
+from tunewright.models.fused import can_fuse
 from tunewright.models.loading import dtype_for_trainable, pretrained_model, random_model, skeleton_of
 from tunewright.models.new_tokens import new_token_ids, require_same_tokens
 from tunewright.models.tuning import continued_adapter, trained_whole, tune
@@ -52,6 +53,8 @@ def assemble(
     model = tune(model, tuning, continued, encoder.frame_token_ids, new_tokens, resuming=checkpoint is not None)
     if checkpoint and method == "lora":
         load_adapter_weights(model, checkpoint)
+    if not can_fuse(config.get_text_config(decoder=True)):
+        quantization.require_frozen_biases(model)
     after_structure(model, recipe)
     return model.train()
 

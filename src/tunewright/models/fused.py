@@ -65,7 +65,7 @@ class Projection:
         x = x.to(self.dtype)
         if self.joined:
             # Parameters are looked up at each call, as a sharding engine swaps them.
-            weights = self.stacked_weight or [_weight(base) for base in self.bases]
+            weights: Sequence[Weight] = self.stacked_weight or [_weight(base) for base in self.bases]
             biases = self.stacked_bias or [base.bias for base in self.bases]
             adapters = [
                 Adapter(down.weight, _side_by_side([up.weight for up in ups], 0), start)

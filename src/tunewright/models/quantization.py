@@ -52,6 +52,14 @@ def keep_differentiable(model: nn.Module) -> None:
         vars(module)["support_avx512bf16_for_cpu"] = False
 
 
+def require_frozen_biases(model: nn.Module) -> None:
+    """bitsandbytes' own forward turns a layer's bias into 16 bits for good, and small updates would be lost."""
+    if any(
+        parameter.requires_grad for layer in filter(is_quantised, model.modules()) for parameter in layer.parameters()
+    ):
+        raise RecipeError("lora_bias cannot train the biases of this model's quantised layers.", "Set lora_bias: none.")
+
+
 def is_quantised(layer: nn.Module) -> bool:
     return type(layer).__module__ == "bitsandbytes.nn.modules"
 

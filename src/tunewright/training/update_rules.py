@@ -36,7 +36,8 @@ def make_update_rule(
     """
     require_update_rule(settings)
     groups, rate = _groups(model, tensors, settings), settings.learning_rate
-    adam = {"lr": rate, "betas": (settings.adam_beta1, settings.adam_beta2), "eps": settings.adam_epsilon}
+    betas = settings.adam_beta1, settings.adam_beta2
+    adam: dict[str, Any] = {"lr": rate, "betas": betas, "eps": settings.adam_epsilon}
     if settings.optim == "adamw_8bit":
         return _adamw_8bit(groups, adam)
     if settings.optim == "adafactor":
@@ -57,11 +58,7 @@ def _groups(model: nn.Module, tensors: Mapping[str, Tensor], settings: Optimizer
         owner, whole = model.get_submodule(name.rpartition(".")[0]), model.get_parameter(name)
         decay = 0.0 if isinstance(owner, nn.LayerNorm) or UNDECAYED.search(name.lower()) else settings.weight_decay
         # PEFT's LoRA+ gives vectors, such as DoRA's magnitudes, the rate of B.
-        ratio = (
-            settings.loraplus_lr_ratio
-            if settings.loraplus_lr_ratio and (".lora_B." in name or whole.ndim == 1)
-            else 1.0
-        )
+        ratio = (settings.loraplus_lr_ratio or 1.0) if ".lora_B." in name or whole.ndim == 1 else 1.0
         # What the optimizer does not suit is left to plain AdamW.
         plain = {
             "adamw_8bit": whole in embeddings,
