@@ -1,13 +1,18 @@
 """The `tunewright` command. Subcommands import what they need when they run, so help and typos answer at once."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import tunewright
+
+if TYPE_CHECKING:
+    from tunewright.cli.session import Session
+    from tunewright.recipe import Recipe
 
 app = typer.Typer(
     help="Fine-tune language models from LLaMA-Factory and FastChat recipes.\n\n"
@@ -88,14 +93,19 @@ def data(
         show_data(session.output, inspect_data(recipe, dump))
 
 
-@app.command("eval", context_settings=TAKES_RECIPE)
-def evaluate(words: RecipeWords) -> None:
-    """Report the tuned model's loss, perplexity and token accuracy."""
+@contextmanager
+def _opened(words: list[str]) -> Iterator[tuple["Session", "Recipe"]]:
     from tunewright.cli.session import Session
     from tunewright.workflows.opening import open_recipe
 
     with Session() as session:
-        recipe = open_recipe(words)
+        yield session, open_recipe(words)
+
+
+@app.command("eval", context_settings=TAKES_RECIPE)
+def evaluate(words: RecipeWords) -> None:
+    """Report the tuned model's loss, perplexity and token accuracy."""
+    with _opened(words) as (session, recipe):
         with session.importing():
             from tunewright.cli.use_view import show_metrics
             from tunewright.workflows.evaluate import evaluate
@@ -108,11 +118,7 @@ def predict(
     compare: Annotated[bool, typer.Option("--compare", help="Put the base model's answers beside them.")] = False,
 ) -> None:
     """Answer the evaluation data, and score the answers. Run it again to resume."""
-    from tunewright.cli.session import Session
-    from tunewright.workflows.opening import open_recipe
-
-    with Session() as session:
-        recipe = open_recipe(words)
+    with _opened(words) as (session, recipe):
         with session.importing():
             from tunewright.cli.use_view import AnswerCounter, show_metrics
             from tunewright.workflows.predict import predict
@@ -125,11 +131,7 @@ def predict(
 @app.command(context_settings=TAKES_RECIPE)
 def chat(words: RecipeWords) -> None:
     """Talk to the tuned model."""
-    from tunewright.cli.session import Session
-    from tunewright.workflows.opening import open_recipe
-
-    with Session() as session:
-        recipe = open_recipe(words)
+    with _opened(words) as (session, recipe):
         with session.importing():
             from tunewright.cli.chat_view import converse
             from tunewright.workflows.loading import load
@@ -139,11 +141,7 @@ def chat(words: RecipeWords) -> None:
 @app.command(context_settings=TAKES_RECIPE)
 def export(words: RecipeWords) -> None:
     """Write the tuned model as merged safetensors or GGUF, and check it."""
-    from tunewright.cli.session import Session
-    from tunewright.workflows.opening import open_recipe
-
-    with Session() as session:
-        recipe = open_recipe(words)
+    with _opened(words) as (session, recipe):
         with session.importing():
             from tunewright.cli.use_view import show_export
             from tunewright.workflows.export import export
@@ -153,19 +151,15 @@ def export(words: RecipeWords) -> None:
 @app.command(context_settings=TAKES_RECIPE)
 def api(words: RecipeWords) -> None:
     """Serve the tuned model over OpenAI's protocol. Reads API_HOST, API_PORT, API_KEY and API_MODEL_NAME."""
-    from tunewright.cli.session import Session
-    from tunewright.workflows.opening import open_recipe
     from tunewright.workflows.serve import Endpoint
 
-    with Session() as session:
-        recipe = open_recipe(words)
-        with Endpoint() as endpoint:
-            with session.importing():
-                from tunewright.workflows.loading import load
-            model = load(recipe)
-            session.open_log()
-            with suppress(KeyboardInterrupt):
-                endpoint.serve(model, recipe)
+    with _opened(words) as (session, recipe), Endpoint() as endpoint:
+        with session.importing():
+            from tunewright.workflows.loading import load
+        model = load(recipe)
+        session.open_log()
+        with suppress(KeyboardInterrupt):
+            endpoint.serve(model, recipe)
 
 
 @app.command()

@@ -87,7 +87,7 @@ class Engine:
             self.clear()
 
     def _admit(self) -> list[Generation]:
-        limits, admitted, tokens = self.limits, [], 0
+        limits, admitted, tokens = self.limits, list[Generation](), 0
         # Reading prompts one by one as places come free would cost a pass over the weights for each.
         if limits.rows - len(self._running) < min(len(self._waiting), limits.rows // 8):
             return []

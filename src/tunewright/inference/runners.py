@@ -24,7 +24,7 @@ from tunewright.ops.forest import build_forest
 from tunewright.ops.kernels import Kernels
 
 _ATTENTION = "tunewright_generation"
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # (layer, query [token, heads, d], key, value, rule) -> [token, heads, d]
 _Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionRule], Tensor]
 
@@ -42,10 +42,11 @@ class Separate:
 
     def __init__(self, model: PreTrainedModel, device: Device, kernels: Kernels) -> None:
         self.model, self.device, self.kernels = model, device, kernels
-        self._caches: dict[Generation, dict[str, Any]] = {}
+        self._caches: dict[Generation, Any] = {}  # None from a model that has to read all of a row again
         takes = inspect.signature(model.forward).parameters
         self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
         self._takes_positions = "position_ids" in takes
+        self._cache_name = next((name for name in _CACHE_NAMES if name in takes), "past_key_values")
         self._shifts: dict[Generation, int] = {}  # of positions, where an image takes fewer of them than tokens
 
     def start(self, rows: Sequence[Generation]) -> Tensor:
@@ -53,7 +54,7 @@ class Separate:
 
     def advance(self) -> tuple[list[Generation], Tensor]:
         rows = list(self._caches)
-        return rows, torch.cat([self._feed(row) if self._caches[row] else self._read(row) for row in rows])
+        return rows, torch.cat([self._read(row) if self._caches[row] is None else self._feed(row) for row in rows])
 
     def drop(self, row: Generation) -> None:
         del self._caches[row], self._shifts[row]
@@ -73,12 +74,12 @@ class Separate:
         inputs = {"position_ids": self._upload([[position]])} if self._takes_positions and row.request.media else {}
         if hasattr(self.model.base_model, "rope_deltas"):
             self.model.base_model.rope_deltas = None
-        return self._forward(row, row.tokens[-1:], self._caches[row] | inputs)
+        return self._forward(row, row.tokens[-1:], inputs | {self._cache_name: self._caches[row]})
 
     def _forward(self, row: Generation, tokens: list[int], inputs: dict[str, Any]) -> Tensor:
         _forget_longest_sequence(self.model)
         output = self.model(input_ids=self._upload([tokens]), **inputs, **self._options)
-        self._caches[row] = {name: output[name] for name in _CACHE_NAMES if name in output}
+        self._caches[row] = next((value for name, value in output.items() if name in _CACHE_NAMES), None)
         return output.logits[:, -1]
 
     def _upload(self, values: list[list[int]]) -> Tensor:
@@ -100,7 +101,7 @@ class Shelved(Separate):
         rows = list(indices)
         columns = self._upload([[row.tokens[-1], indices[row] + self._shifts[row]] for row in rows])
         cache = self._recurrent.arranged(rows)
-        inputs = {"input_ids": columns[:, :1], "position_ids": columns[:, 1:], "past_key_values": cache}
+        inputs = {"input_ids": columns[:, :1], "position_ids": columns[:, 1:], self._cache_name: cache}
         return rows, self._through(self._shelves.attend, **inputs, use_cache=cache is not None)[:, 0]
 
     def drop(self, row: Generation) -> None:
@@ -110,7 +111,7 @@ class Shelved(Separate):
 
     def _read(self, row: Generation) -> Tensor:
         logits = super()._read(row)
-        cache = self._caches.pop(row)["past_key_values"]
+        cache = self._caches.pop(row)
         states = {
             (index, side): part[0]
             for index, layer in enumerate(cache.layers)

@@ -3,6 +3,7 @@
 A call is some opening, the tool's name, a joint, and the arguments: a JSON object, or keys and values in markup.
 """
 
+import ast
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,8 @@ Tool = dict[str, Any]
 Write = Callable[[Message, list[Tool]], str]  # the text that training would teach for an answer
 
 _NAME, _KEYS, _TEXTS, _NUMBER = "ProbeName", ("probea", "probeb"), ("ProbeOne", "ProbeTwo"), 73191
+# A value with no closing mark: a word, a number, or brackets up to three deep.
+_UNQUOTED = r"[\w.+-]+|" + r"[\[{](?:[^\[\]{}]|" * 2 + r"[\[{][^\[\]{}]*[\]}]" + r")*[\]}]" * 2
 
 
 class ToolCall(NamedTuple):
@@ -65,8 +68,9 @@ class CallSyntax:
         first = re.compile(opening + call.pattern).search(text, start)
         if first is None:
             return text, []
-        # Later calls follow the first one's last word of opening, such as `"name": "`.
-        later = re.compile(_loose("".join(re.findall(r"\w+\W*$|^\W*$", self._opening)[:1])) + call.pattern)
+        # A later call follows the opening's last word, such as `"name": "`, or in a list a comma.
+        last_word = _loose("".join(re.findall(r"\w+\W*$|^\W*$", self._opening)[:1]), before=False)
+        later = re.compile(rf"(?:{last_word}|(?<=\)),\s*){call.pattern}")
         calls, found = [], first
         while found:
             read = self._read_markup if self._markup else _read_json
@@ -99,9 +103,8 @@ def _learn_markup(texts: str, numbers: str) -> _Markup:
         end = rest.partition(second)[2]
         closes = commonprefix([between, end])  # noqa: RUF071
         closes = closes[: closes.rfind(">") + 1] if ">" in closes else closes
-        # A value with no closing mark runs to the next key or to the end of the call.
-        ahead = "" if closes.strip() else rf"(?={_loose(between)}[\w.-]+{_loose(opens)}|{_loose(end)})"
-        values.append(rf"{re.escape(opens)}(?P<{group}>.*?){re.escape(closes)}{ahead}")
+        value = ".*?" if closes.strip() else _UNQUOTED
+        values.append(rf"{re.escape(opens)}(?P<{group}>{value}){re.escape(closes)}")
         betweens.append(between.removeprefix(closes))
     return _Markup(re.compile(rf"(?P<key>[\w.-]+)(?:{'|'.join(values)})", re.DOTALL), re.compile(_loose(betweens[0])))
 
@@ -115,8 +118,11 @@ def _typed(value: str, schema: Any, key: str) -> Any:
     with suppress(TypeError, KeyError):
         if "string" in schema["properties"][key]["type"]:
             return value
-    with suppress(ValueError):
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    for read in json.loads, ast.literal_eval:
+        with suppress(ValueError, SyntaxError, TypeError):
+            return json.loads(json.dumps(read(value), allow_nan=False))
+    if value.startswith(("[", "{")):
+        raise ValueError("a list or an object in an unknown syntax")
     return value
 
 

@@ -19,7 +19,7 @@ from tunewright.models.assembly import base_model
 from tunewright.models.loading import load_config
 from tunewright.models.new_tokens import grow_vocabulary, new_token_ids, require_same_tokens
 from tunewright.models.positions import stretched
-from tunewright.models.quantization import is_quantised
+from tunewright.models.quantization import is_quantised, keep_differentiable
 from tunewright.models.tuning import trained_whole
 from tunewright.recipe import Recipe
 
@@ -61,6 +61,7 @@ def for_generation(model: PreTrainedModel, device: Device, dtype: torch.dtype) -
     if getattr(model.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the default leaves the cap out
     if device.card.is_host:
+        keep_differentiable(model)  # the kernel that it would switch to fails on some widths
         _pack_linear_layers(model, device)
     return model.requires_grad_(False)
 

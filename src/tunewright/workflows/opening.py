@@ -37,8 +37,8 @@ def open_recipe(source: Source | Recipe | list[str], /, **overrides: Any) -> Rec
         command = split_command_line(source)
         source, overrides = command.file or {}, dict(command.values) | overrides
     overrides = {RENAMED.get(spelling(key), spelling(key)): value for key, value in overrides.items()}
-    for given, other in ("eval_dataset", "val_size"), ("val_size", "eval_dataset"):
-        if overrides.get(given):
+    for key, other in ("eval_dataset", "val_size"), ("val_size", "eval_dataset"):
+        if overrides.get(key):
             overrides.setdefault(other, None)
 
     if isinstance(source, Recipe):

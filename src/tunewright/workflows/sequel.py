@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def run_sequel(recipe: Recipe, progress: "Progress | None" = None) -> dict[str, float]:
     """Runs in one process: the launcher on the first host, or rank 0 under another launcher."""
-    output, metrics = recipe.output, {}
+    output, metrics = recipe.output, dict[str, float]()
     if MEETING_FOLDER in os.environ or is_follower() or number("NODE_RANK", 0):
         return {}
     if output.do_eval and not output.do_train:

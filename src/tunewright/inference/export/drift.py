@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 from tunewright.data.conversation import Conversation
 from tunewright.data.encoding import Encoder
 from tunewright.data.encoding.encoder import ChatEncoder
-from tunewright.data.sample import TokenSequence
+from tunewright.data.media import image_uri
+from tunewright.data.sample import Medium, TokenSequence
 from tunewright.errors import RecipeError, TunewrightError
 from tunewright.models.anatomy import decoder_layers
 from tunewright.models.rerouting import rerouted
@@ -57,7 +58,10 @@ def probe(encoder: Encoder, with_image: bool) -> TokenSequence:
         return encoder.prompt(TEXT)
     if with_image and encoder.media and "image" in encoder.media.token_ids:
         with suppress(RecipeError):  # without the vision extra, no adapter was trained on images
-            media = tuple(placed.medium for placed in encoder.media.blank("image").media)
+            encoder.media.marker("image")
+            from PIL import Image
+
+            media = (Medium("image", (image_uri(Image.radial_gradient("L").resize((128, 64))),)),)
             return encoder.prompt(Conversation([{"role": "user", "content": f"<image>{TEXT}"}], media=media))
     return encoder.prompt(Conversation([{"role": "user", "content": TEXT}]))
 

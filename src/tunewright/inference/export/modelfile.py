@@ -22,11 +22,11 @@ def _template(encoder: Encoder) -> str:
         return "{{ .Prompt }}"
     if system := _frame(encoder, [PROBE.system, question]):
         opening = f"{{{{ if .System }}}}{system[0]}{{{{ .System }}}}{system[1]}{{{{ else }}}}{opening}{{{{ end }}}}"
-    is_last = "eq (len (slice $.Messages $i)) 1"
+    if prompting != later[1]:  # the last question alone may open a think block
+        prompting = f"{{{{ if eq (len (slice $.Messages $i)) 1 }}}}{prompting}{{{{ else }}}}{later[1]}{{{{ end }}}}"
     return (
         f"{opening}{{{{ range $i, $_ := .Messages }}}}"
-        f'{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}'
-        f"{{{{ if {is_last} }}}}{prompting}{{{{ else }}}}{later[1]}{{{{ end }}}}"
+        f'{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}{prompting}'
         f'{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{later[2]}{{{{ end }}}}{{{{ end }}}}'
     )
 

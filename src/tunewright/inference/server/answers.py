@@ -25,7 +25,7 @@ class Answer:
         async for index, _, reply in events:
             if reply:
                 calls = self._calls(reply)
-                message = {"role": "assistant", "content": reply.text or (None if calls else "")}
+                message: Json = {"role": "assistant", "content": reply.text or (None if calls else "")}
                 message |= {"tool_calls": calls} if calls else {}
                 choices[index] = _choice(index, reply, {"message": message} if self._is_chat else {"text": reply.text})
         return self._head | {"choices": [choices[index] for index in sorted(choices)], "usage": self._usage()}

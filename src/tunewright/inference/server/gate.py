@@ -26,8 +26,8 @@ def error_response(error: ApiError) -> JSONResponse:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, key: str | None, most_requests: int = MOST_REQUESTS) -> None:
-        self._app, self._key, self._room = app, key, most_requests
+    def __init__(self, app: ASGIApp, key: str | None) -> None:
+        self._app, self._key, self._room = app, key, MOST_REQUESTS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

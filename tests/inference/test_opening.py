@@ -1,0 +1,78 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tunewright.errors import RecipeError
+from tunewright.workflows.opening import before_tuning, open_recipe
+
+
+def named(recipe):
+    return recipe.model.model_name_or_path, recipe.tuning.adapter_name_or_path, recipe.encoding.default_system
+
+
+def test_every_way_of_naming_a_run_gives_its_model_and_its_prompts(adapted, tmp_path):
+    base, run = adapted["model_name_or_path"], adapted["output_dir"]
+    (tmp_path / "train.json").write_text(json.dumps(adapted | {"default_system": "Edited since."}))
+    (tmp_path / "chat.yaml").write_text(f"model_name_or_path: {base}\nadapter_name_or_path: {run}\n")
+    for words in (
+        [run],
+        [f"{tmp_path}/train.json"],
+        [f"{tmp_path}/train.json", "do_train=false"],
+        [f"{tmp_path}/chat.yaml"],
+    ):
+        assert named(open_recipe(words)) == (base, (run,), "Be brief.")
+    assert named(open_recipe([f"{run}/checkpoint-2", "default_system=Other."])) == (
+        base,
+        (f"{run}/checkpoint-2",),
+        "Other.",
+    )
+    assert named(open_recipe(adapted, adapter_name_or_path=f"{run}/checkpoint-2"))[1] == (f"{run}/checkpoint-2",)
+    assert named(before_tuning(open_recipe(run)))[:2] == (base, ())
+
+
+def test_a_whole_model_is_its_own_folder_and_remembers_its_base(taught, model_folder):
+    recipe = open_recipe(taught)
+    assert named(recipe)[:2] == (str(taught), ())
+    assert Path(recipe.encoding.template).parent == taught
+    assert before_tuning(recipe).model.model_name_or_path == str(model_folder())
+
+
+def test_a_moved_run_and_a_bare_adapter_still_open(adapted, tmp_path):
+    moved = shutil.copytree(adapted["output_dir"], tmp_path / "moved")
+    assert open_recipe(moved).output.output_dir == moved
+    (moved / "run.json").unlink()
+    recipe = open_recipe(moved)
+    assert named(recipe)[:2] == (adapted["model_name_or_path"], (str(moved),))
+    assert recipe.encoding.template == str(moved / "chat_template.jinja")
+
+
+@pytest.mark.parametrize("key", ["dataset", "eval_dataset"])
+def test_new_data_replaces_the_held_out_share(adapted, key):
+    data = open_recipe(adapted["output_dir"], **{key: "test.json"}).data
+    assert (data.dataset, data.eval_dataset, data.val_size) == ((), ("test.json",), 0)
+
+
+def test_what_cannot_be_opened_says_what_to_do(adapted, tmp_path):
+    with pytest.raises(RecipeError, match=r"no finished run\.\nRun `tunewright train`"):
+        open_recipe(adapted, output_dir=tmp_path / "nothing")
+    with pytest.raises(RecipeError, match="holds no run"):
+        open_recipe(tmp_path)
+    with pytest.raises(RecipeError, match="num_beams"):
+        open_recipe(adapted, num_beams=4)
+    stopped = shutil.copytree(adapted["output_dir"], tmp_path / "stopped")
+    (stopped / "run.json").write_text(
+        (stopped / "run.json").read_text().replace('"finished": true', '"finished": false')
+    )
+    with pytest.raises(RecipeError, match=r"give a checkpoint, such as .*checkpoint-\d"):
+        open_recipe(stopped)
+
+
+def test_opening_needs_no_torch(adapted):
+    code = (
+        f"import sys, tunewright.workflows.opening as o; o.open_recipe({adapted['output_dir']!r}); print(*sys.modules)"
+    )
+    assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
