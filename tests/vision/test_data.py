@@ -7,20 +7,24 @@ import random
 import subprocess
 import sys
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from datasets import Dataset
 from PIL import ExifTags, Image
 from transformers import AutoTokenizer
 
 from tests.vision import seeing
 from tests.vision.seeing import chat, noise
+from tunewright.data.cache import tokenizing
 from tunewright.data.conversation import Conversation
 from tunewright.data.encoding import load_encoder
 from tunewright.data.media import image_uri, images, processing, videos
 from tunewright.data.media.sizes import Area, Sampling
 from tunewright.data.sample import Medium
+from tunewright.data.sources import source
 from tunewright.errors import DataError, RecipeError
 from tunewright.recipe import read_recipe
 from tunewright.workflows.data import inspect_data
@@ -217,6 +221,29 @@ def test_frames_are_evenly_spaced_within_the_limits(name, codec, fps, most, take
     files, sampling = [str(tmp_path / name)], Sampling(Area(1, 64 * 32), fps, most)
     read = videos.read_frames(files, videos.clip_of(files, sampling), sampling)
     assert [(frame.size, round(np.mean(frame) / 20)) for frame in read] == [((64, 32), number) for number in taken]
+
+
+def test_a_phones_video_is_turned_upright(tmp_path):
+    with av.open(str(tmp_path / "x.mp4"), "w") as container:
+        stream = container.add_stream("mpeg4", rate=4, width=64, height=96, bit_rate=10**6)
+        stream.set_display_rotation(-90)  # to be shown a quarter turn clockwise
+        container.mux(stream.encode(av.VideoFrame.from_image(quarters().transpose(Image.Transpose.ROTATE_90))))
+        container.mux(stream.encode())
+    files, sampling = [str(tmp_path / "x.mp4")], Sampling(ANY_AREA, 2, 8)
+    first, second = videos.read_frames(files, videos.clip_of(files, sampling), sampling)
+    assert first == second
+    assert np.abs(np.asarray(first, float) - np.asarray(quarters())).mean() < 8
+
+
+def test_rows_from_a_hub_and_forked_workers_keep_their_images(job, prepare, tmp_path, monkeypatch):
+    rows = [{"question": "<image>", "answer": "A", "image": noise(32 + 16 * number, 32)} for number in range(6)]
+    monkeypatch.setattr(source, "load_from_hub", lambda *_: Dataset.from_list(rows))
+    monkeypatch.setattr(tokenizing, "CHUNK_ROWS", 2)
+    samples = prepare(job(dataset="someone/pictures", dataset_dir="ONLINE", preprocessing_num_workers=2)).train
+    for row, (sequence,) in zip(rows, samples, strict=True):
+        [(medium, start, end)] = sequence.media
+        assert end - start == row["image"].width // 8
+        assert images.read_image(medium.files[0], ANY_AREA).tobytes() == row["image"].tobytes()
 
 
 def test_a_video_may_be_a_list_of_frames(job, prepare):

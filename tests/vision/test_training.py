@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,10 +10,12 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoProcessor
 
-from tests.ascend.chip import Chip, Profile
+from tests import oracle
+from tests.ascend.installing import installer
+from tests.ranks import run_on_ranks
 from tests.vision import seeing
 from tunewright.data.encoding import load_encoder
-from tunewright.devices import CpuDevice
+from tunewright.devices import CpuDevice, open_device
 from tunewright.errors import RecipeError
 from tunewright.planning.shape import Route
 from tunewright.recipe import read_recipe
@@ -21,42 +24,6 @@ from tunewright.workflows.train import train
 
 KEYS = "freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model"
 EVERYTHING = dict.fromkeys(KEYS, False)
-REPORT = """
-model_name_or_path: {model}
-image_max_pixels: 262144
-video_max_pixels: 16384
-trust_remote_code: true
-stage: sft
-do_train: true
-finetuning_type: full
-freeze_vision_tower: false  # choices: [true, false]
-freeze_multi_modal_projector: true  # choices: [true, false]
-freeze_language_model: true  # choices: [true, false]
-deepspeed: {folder}/ds_z0_config.json  # choices: [ds_z0_config.json, ds_z2_config.json, ds_z3_config.json]
-dataset: mllm_med
-dataset_dir: {folder}
-template: qwen2_vl
-cutoff_len: 2048
-max_samples: 40000
-overwrite_cache: true
-preprocessing_num_workers: 16
-dataloader_num_workers: 8
-output_dir: {folder}/run
-logging_steps: 10
-save_steps: 100
-plot_loss: true
-overwrite_output_dir: true
-save_only_model: false
-per_device_train_batch_size: 2
-gradient_accumulation_steps: 16
-learning_rate: 1.0e-5
-num_train_epochs: 1.0
-lr_scheduler_type: cosine
-warmup_ratio: 0.1
-bf16: true
-ddp_timeout: 180000000
-resume_from_checkpoint: null
-"""
 
 
 def part_of(name):
@@ -135,30 +102,40 @@ def test_the_saved_processor_serves_what_was_trained(family, template, job, prep
     torch.testing.assert_close(model.generate(**batch, **options).logits[1], alone, atol=1e-4, rtol=1e-4)
 
 
-def test_an_unfrozen_tower_trains_on_a_chip_with_no_convolution_backward(seeing_model, tmp_path):
-    folder, rows = seeing_model("qwen2_vl"), seeing.mixed_rows("qwen2_vl")
-    seeing.write_media(tmp_path)
-    seeing.write_rows(tmp_path / "med.jsonl", rows * 6)
-    columns = {"messages": "messages", "images": "images", "videos": "videos"}
-    files = {
-        "dataset_info.json": {"mllm_med": {"file_name": "med.jsonl", "formatting": "sharegpt", "columns": columns}},
-        "ds_z0_config.json": {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 0}},
+def losses(run):
+    history = json.loads((Path(run) / "trainer_state.json").read_text())["log_history"]
+    return [entry["loss"] for entry in history if "loss" in entry]
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
+def test_a_bf16_recipe_learns_the_same_on_a_chip_with_no_convolution_backward(family, job, monkeypatch):
+    mapping = job(family, finetuning_type="full", max_steps=3, learning_rate=1e-3, **EVERYTHING)
+    expected = losses(train(read_recipe(mapping), device=CpuDevice()).output_dir)
+    with installer(monkeypatch) as install, install("910A").chip:
+        run = train(read_recipe(mapping, precision="bf16", overwrite_output_dir=True), device=open_device())
+    assert losses(run.output_dir) == pytest.approx(expected, rel=2e-3)
+    assert expected[2] < 0.95 * expected[0]
+
+
+@pytest.mark.slow
+def test_two_ranks_learn_what_one_does_when_only_some_have_media(job, tmp_path):
+    """One row a rank: text meets images, images meet video, and the last step has no media at all."""
+    image, _, _, _, text, video = seeing.mixed_rows("qwen3_vl")
+    settings = {"max_steps": 3, "disable_shuffling": True, "learning_rate": 1e-2, "adam_epsilon": 1e-2}
+    base = job("qwen3_vl", [image, text, video, image, text, text], finetuning_type="full", ddp_timeout=60, **settings)
+    tower_alone = EVERYTHING | {"freeze_language_model": True}
+    ways = {
+        "replicated": tower_alone | {"sharding": "none"},
+        "fsdp": tower_alone | {"sharding": "zero3"},
+        "deepspeed": EVERYTHING | {"sharding": "zero3", "engine": "deepspeed"},
     }
-    for name, content in files.items():
-        (tmp_path / name).write_text(json.dumps(content))
-    (tmp_path / "recipe.yaml").write_text(REPORT.format(model=folder, folder=tmp_path))
-
-    def chip(*lacks):
-        denying = Chip(Profile("Ascend910", 0, frozenset({"convolution_backward", torch.float64, *lacks})))
-        denying.queued = False
-        return denying
-
-    stock, processor = seeing.load(folder), AutoProcessor.from_pretrained(folder)
-    inputs = seeing.stock_inputs(processor, rows[0], tmp_path)
-    with chip(), pytest.raises(RuntimeError, match="Conv3DBackpropFilter"):
-        stock(**inputs).loss.backward()
-    with chip("nll_loss_backward"):
-        train(read_recipe(tmp_path / "recipe.yaml"), device=CpuDevice())
-    learned = changed(folder, tmp_path / "run")
-    assert "visual.patch_embed.proj.weight" in {name.removeprefix("model.") for name in learned}
-    assert set(map(part_of, learned)) == {"freeze_vision_tower"}
+    jobs = [
+        base | way | {"per_device_train_batch_size": 1, "output_dir": str(tmp_path / name)}
+        for name, way in ways.items()
+    ]
+    run_on_ranks(jobs, tmp_path)
+    for name, way in ways.items():
+        alone = base | {key: way[key] for key in KEYS} | {"per_device_train_batch_size": 2}
+        expected = train(read_recipe(alone, overwrite_output_dir=True)).output_dir
+        assert losses(tmp_path / name) == pytest.approx(losses(expected), rel=1e-4), name
+        oracle.assert_same(*(load_file(run / "model.safetensors") for run in (tmp_path / name, expected)))

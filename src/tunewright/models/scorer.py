@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -16,12 +18,13 @@ from tunewright.devices import Device
 from tunewright.models.anatomy import AnyModule, text_config, unwrap, vision_tower
 from tunewright.models.fused import FusedDecoder, can_fuse
 from tunewright.models.library import FOREST_ATTENTION, LibraryDecoder
+from tunewright.models.neftune import noisy
 from tunewright.models.rerouting import rerouted
 from tunewright.models.vision.attention import use_host_attention
 from tunewright.models.vision.sight import Sight
 from tunewright.models.vision.speedups import can_fuse_language_model
 from tunewright.ops.forest import build_forest
-from tunewright.ops.head import Head, LogitRule, label_log_probs
+from tunewright.ops.head import Head, LogitRule, Softmax, label_log_probs
 from tunewright.ops.kernels import Kernels
 from tunewright.planning.memory import head_rows
 from tunewright.planning.shape import Route
@@ -78,6 +81,9 @@ class Scorer(nn.Module):
         self.model, self.route, self.device, self.dtype, self.kernels = model, route, device, dtype, kernels
         # Whether every micro-batch must call the same modules, whatever media it has, as ranks that share weights do.
         self.lockstep = False
+        # Evaluation puts a list here, to be given each batch's count of labels that were the likeliest token.
+        self.hits: list[Tensor] | None = None
+        self.neftune_alpha = 0.0
         inner, fused, sees = unwrap(model), route is Route.FUSED, vision_tower(model) is not None
         self._fused = FusedDecoder(inner, dtype, kernels) if fused and not sees else None
         self._library = LibraryDecoder(inner, dtype, kernels, fused and sees)
@@ -87,6 +93,11 @@ class Scorer(nn.Module):
             inner.set_attn_implementation({"text_config": attention} if sees else attention)
         if media and route.is_flat and device.card.is_host and device.card.bf16:
             use_host_attention(inner)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Under NEFTune each sample has noise of its own."""
+        return not (self.neftune_alpha and self.model.training)
 
     def prefetch(self, sequences: Sequence[TokenSequence]) -> None:
         """Starts decoding their media in the background. It may be called before or after the step at hand runs."""
@@ -108,28 +119,50 @@ class Scorer(nn.Module):
         if sight and self.lockstep:
             sequences, surplus = sight.with_every_kind(sequences)
         if self.route.is_flat:
-            forest, pixels = sight.forest(sequences) if sight else (build_forest(sequences, upload), {})
+            share = self.shares_prefixes
+            forest, pixels = (
+                sight.forest(sequences, share) if sight else (build_forest(sequences, upload, share=share), {})
+            )
             targets = forest.targets
-            if self._fused:
-                states = self._fused(forest, recomputed_layers)
-            else:
-                states = self._library.on_forest(forest, pixels, recomputed_layers)
+            with self._noise(np.repeat(forest.lengths, np.diff(forest.segments.query_bounds))):
+                if self._fused:
+                    states = self._fused(forest, recomputed_layers)
+                else:
+                    states = self._library.on_forest(forest, pixels, recomputed_layers)
         else:
             targets = upload(np.concatenate([each.ids[each.labelled] for each in sequences], dtype=np.int64))
             pixels = sight.padded(sequences) if sight else {}
-            states = self._library.on_padded(sequences, pixels, upload, recomputed_layers, self.route is Route.STOCK)
+            own_head = self.route is Route.STOCK
+            with self._noise(np.array([[len(sequence)] for sequence in sequences])):
+                states = self._library.on_padded(sequences, pixels, upload, recomputed_layers, own_head)
+        return self._through_head(states, targets, len(targets) - surplus)
+
+    def _noise(self, lengths: NDArray[np.int64]) -> AbstractContextManager[object]:
+        if self.shares_prefixes:
+            return nullcontext()
+        return noisy(unwrap(self.model).get_input_embeddings(), self.neftune_alpha, self.device.upload(lengths))
+
+    def _through_head(self, states: Tensor, targets: Tensor, real: int) -> Tensor:
+        """Only the first `real` labels count."""
+        guesses: list[Tensor] = []
+
+        def guessing(logits: Tensor, labels: Tensor, rule: LogitRule) -> Tensor:
+            guesses.append(logits.argmax(-1))  # before the softmax overwrites them
+            return self.kernels.softmax(logits, labels, rule)
+
         if self.route is Route.STOCK:
+            guesses += [] if self.hits is None else [states.argmax(-1)]
             log_probs = states.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
         else:
-            log_probs = self._through_head(states, targets)
-        return log_probs[:-surplus] if surplus else log_probs
+            layer = unwrap(self.model).get_output_embeddings()
+            softmax = self.kernels.softmax if self.hits is None else guessing
+            with rerouted({layer: partial(self._log_probs, layer, softmax)}):
+                log_probs = layer(states, targets)
+        if self.hits is not None:
+            self.hits.append((torch.cat(guesses) == targets)[:real].sum())
+        return log_probs if real == len(targets) else log_probs[:real]
 
-    def _through_head(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        layer = unwrap(self.model).get_output_embeddings()
-        with rerouted({layer: partial(self._log_probs, layer)}):
-            return layer(hidden, targets)
-
-    def _log_probs(self, layer: AnyModule, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _log_probs(self, layer: AnyModule, softmax: Softmax, hidden: Tensor, targets: Tensor) -> Tensor:
         rule = _logit_rule(text_config(self.model))
         if isinstance(layer, TrainableTokensWrapper):
             tokens, base = layer.token_adapter, layer.original_module
@@ -137,4 +170,4 @@ class Scorer(nn.Module):
             head = Head(base.weight, base.bias, rule, row_ids, tokens.trainable_tokens_delta["default"])
         else:
             head = Head(layer.weight, layer.bias, rule)
-        return label_log_probs(hidden.to(self.dtype), targets, head, head_rows(len(head.weight)), self.kernels.softmax)
+        return label_log_probs(hidden.to(self.dtype), targets, head, head_rows(len(head.weight)), softmax)

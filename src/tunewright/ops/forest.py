@@ -52,6 +52,7 @@ class Forest:
     label_rows: Tensor  # [label] the row that predicts each label, in the order the sequences were given
     targets: Tensor  # [label]
     media: list[Medium]  # as they lie in the row
+    lengths: list[int]  # of the sequence that each segment comes from
 
 
 def inputs_of(sequence: TokenSequence) -> NDArray[np.int64]:
@@ -66,15 +67,18 @@ def shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
     return length if length >= MIN_SHARED_TOKENS else 0
 
 
-def build_forest(sequences: Sequence[TokenSequence], upload: Upload, place: Place | None = None) -> Forest:
+def build_forest(
+    sequences: Sequence[TokenSequence], upload: Upload, place: Place | None = None, share: bool = True
+) -> Forest:
     inputs = [inputs_of(sequence) for sequence in sequences]
     paths: dict[int, NDArray[np.int64]] = {}  # for each sequence, the row of each of its tokens
     ids, positions, key_rows, query_bounds, key_bounds = [], [], [], [0], [0]
     previous, path = np.empty(0, np.int64), np.empty(0, np.int64)
     media: list[Medium] = []
+    lengths = []
     for index in sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes()):
         tokens = inputs[index]
-        shared = shared_length(previous, tokens)
+        shared = shared_length(previous, tokens) if share else 0
         start, end = query_bounds[-1], query_bounds[-1] + len(tokens) - shared
         paths[index] = path = np.concatenate([path[:shared], np.arange(start, end)])
         previous = tokens
@@ -83,6 +87,7 @@ def build_forest(sequences: Sequence[TokenSequence], upload: Upload, place: Plac
             ids.append(sequence.ids[new])
             positions.append(place(sequence)[:, new] if place else np.arange(shared, len(tokens)))
             media += [placed.medium for placed in sequence.media if shared <= placed.start < len(tokens)]
+            lengths.append(len(sequence))
             key_rows.append(path)
             query_bounds.append(end)
             key_bounds.append(key_bounds[-1] + len(path))
@@ -106,4 +111,4 @@ def build_forest(sequences: Sequence[TokenSequence], upload: Upload, place: Plac
         longest_key=int(np.diff(key_bounds).max()),
         key_rows=tensor(key_rows) if key_bounds != query_bounds else None,
     )
-    return Forest(tensor(ids), tensor(positions), segments, tensor(label_rows), tensor(targets), media)
+    return Forest(tensor(ids), tensor(positions), segments, tensor(label_rows), tensor(targets), media, lengths)

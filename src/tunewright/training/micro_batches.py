@@ -25,14 +25,14 @@ class MicroBatch:
         return [sequence for group in self.groups for sequence in group]
 
 
-def cut(groups: Sequence[Sample], budget: int, route: Route) -> list[MicroBatch]:
+def cut(groups: Sequence[Sample], budget: int, route: Route, share: bool = True) -> list[MicroBatch]:
     """Largest first, so that the later ones reuse its memory. A group that exceeds the budget goes alone."""
     if route.is_flat:
         # In this order, neighbours share the longest prefixes.
         groups = sorted(groups, key=lambda group: inputs_of(group[0]).tobytes())
-        batches = _fill_rows(groups, budget, budget)
+        batches = _fill_rows(groups, budget, budget, share)
         # The same number of even batches wastes less than full ones and a sliver.
-        even = _fill_rows(groups, budget, sum(batch.tokens for batch in batches) / len(batches))
+        even = _fill_rows(groups, budget, sum(batch.tokens for batch in batches) / len(batches), share)
         batches = even if len(even) <= len(batches) else batches
     elif route is Route.PADDED:
         batches = _fill_rectangles(groups, budget)
@@ -41,24 +41,24 @@ def cut(groups: Sequence[Sample], budget: int, route: Route) -> list[MicroBatch]
     return sorted(batches, key=lambda batch: -batch.tokens)
 
 
-def _fill_rows(groups: Sequence[Sample], budget: int, enough: float) -> list[MicroBatch]:
+def _fill_rows(groups: Sequence[Sample], budget: int, enough: float, share: bool) -> list[MicroBatch]:
     nothing = previous = np.empty(0, np.int64)
     batches: list[MicroBatch] = []
     for group in groups:
-        cost = _added_tokens(group, previous)
+        cost = _added_tokens(group, previous, share)
         if not batches or batches[-1].tokens >= enough or batches[-1].tokens + cost > budget:
             batches.append(MicroBatch())
-            cost = _added_tokens(group, nothing)
+            cost = _added_tokens(group, nothing, share)
         batches[-1].groups.append(group)
         batches[-1].tokens += cost
         previous = inputs_of(group[-1])
     return batches
 
 
-def _added_tokens(group: Sample, previous: NDArray[np.int64]) -> int:
+def _added_tokens(group: Sample, previous: NDArray[np.int64], share: bool) -> int:
     cost = 0
     for inputs in map(inputs_of, group):
-        shared = shared_length(previous, inputs)
+        shared = shared_length(previous, inputs) if share else 0
         cost += len(inputs) - shared + math.ceil(shared * SHARED_TOKEN_COST)
         previous = inputs
     return cost

@@ -88,6 +88,10 @@ class Media:
                 f"model_name_or_path: cannot load the processor of {name}: {' '.join(str(error).split())[:300]}",
                 "Check that its preprocessor_config.json or processor_config.json is there and whole.",
             ) from error
+        if getattr(getattr(processor, "video_processor", None), "cap_pixels_per_frame", False) is None:
+            processor.video_processor.cap_pixels_per_frame = (
+                False  # its default, less a warning; the recipe has the cap
+            )
         processor.tokenizer("a")  # the first call changes its settings, which two threads must not do at once
         return processor
 

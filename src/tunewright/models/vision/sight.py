@@ -46,11 +46,11 @@ class Sight:
         end = TokenSequence(text.ids, ~text.labelled)
         return [*others, TokenSequence.joined([last, *(part for blank in blanks for part in (blank, text)), end])], 1
 
-    def forest(self, sequences: Sequence[TokenSequence]) -> tuple[Forest, dict[str, Tensor]]:
+    def forest(self, sequences: Sequence[TokenSequence], share: bool = True) -> tuple[Forest, dict[str, Tensor]]:
         """The flat row, and the pixels of its media. Those in a shared prefix are there once."""
         pixels = self._pixels([placed for sequence in sequences for placed in sequence.media])
         place = partial(self._positions, pixels) if pixels and self._rope_index else None
-        forest = build_forest(sequences, self._upload, place)
+        forest = build_forest(sequences, self._upload, place, share)
         return forest, self._uploaded(joined([pixels[medium] for medium in forest.media]))
 
     def padded(self, sequences: Sequence[TokenSequence]) -> dict[str, Tensor]:
