@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint quick test
+.PHONY: install browser demo lint quick test
 
 install: .venv/installed
 
@@ -9,6 +9,15 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[all,dev]"
 	touch $@
+
+# For the web UI's tests, which are skipped without it, except in CI.
+browser:
+	@if command -v chromium >/dev/null; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq; \
+		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium >/dev/null \
+			|| echo "Chromium could not be installed."; \
+	else echo "Put chromium on PATH to run the browser tests."; fi
 
 demo: install
 	$(BIN)/python examples/demo/run.py
@@ -22,5 +31,5 @@ lint: install
 quick: install
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test: lint
+test: lint browser
 	$(BIN)/pytest -q -n 2

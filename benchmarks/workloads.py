@@ -8,20 +8,16 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM_PROMPT_TOKENS = 600
 
 
-def _qwen2(vocabulary: int, hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int) -> dict:
-    return {
-        "vocab_size": vocabulary,
-        "hidden_size": hidden,
-        "intermediate_size": intermediate,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-    }
+def _shape(family: str, *sizes: int, **more: object) -> dict:
+    names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+    return {"model_type": family, **dict(zip(names.split(), sizes, strict=True)), **more}
 
 
 SHAPES = {
-    "qwen2-0.5b": _qwen2(151936, 896, 4864, 24, 14, 2) | {"tie_word_embeddings": True},
-    "qwen2-7b": _qwen2(152064, 3584, 18944, 28, 28, 4),
+    "gemma2-100m": _shape("gemma2", 49152, 768, 2048, 10, 6, 3, head_dim=128),
+    "llama-135m": _shape("llama", 49152, 576, 1536, 30, 9, 3, tie_word_embeddings=True),
+    "qwen2-0.5b": _shape("qwen2", 151936, 896, 4864, 24, 14, 2, tie_word_embeddings=True),
+    "qwen2-7b": _shape("qwen2", 152064, 3584, 18944, 28, 28, 4),
 }
 
 
@@ -36,9 +32,9 @@ def write_random_model(shape: str, tokenizer: str, out: Path) -> Path:
 
 def _write_random_model(shape: str, tokenizer: str, folder: Path) -> None:
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    config = Qwen2Config(**SHAPES[shape], bos_token_id=1, eos_token_id=2, pad_token_id=2)
+    config = AutoConfig.for_model(**SHAPES[shape], bos_token_id=1, eos_token_id=2, pad_token_id=2)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)

@@ -124,6 +124,7 @@ def test_the_files_that_scripts_read(recipe, conversations):
         (3, False),
     ]
     assert (lines[0]["total_steps"], lines[0]["percentage"], lines[0]["lr"]) == (3, 33.33, 1e-2)
+    assert lines[0]["grad_norm"] > 0 and lines[0]["peak_memory_bytes"] > 2**20 and "train_loss" not in lines[-1]
     board = EventAccumulator(str(run / "runs")).Reload()
     assert [event.value for event in board.Scalars("train/loss")] == pytest.approx([e["loss"] for e in history(recipe)])
     assert (run / "training_loss.png").read_bytes().startswith(b"\x89PNG")

@@ -131,6 +131,8 @@ class MemoryModel:
         shape, widths, width = self.shape, self.shape.widths, self._width
         queries, keys = widths.heads * widths.head, widths.kv_heads * widths.head
         attention = 2 * queries + 2 * keys  # its three inputs and its output
+        if self.card.is_host and self.route.is_flat:  # probabilities; the longer a sequence, the fewer are kept
+            attention += widths.heads * HOST_KEPT_KEYS**2 // (2 * max(tokens, HOST_KEPT_KEYS))
         inputs = 2 * widths.hidden + widths.intermediate  # of the other projections, for their gradients
         if self.route is Route.FUSED:
             kept = (attention + inputs + 2 * widths.intermediate) * width + 2 * self._stream_bytes

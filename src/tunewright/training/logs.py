@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 TRAINER_LOG, BOARD = "trainer_log.jsonl", "runs"
 NOT_METRICS = ("step", "elapsed_seconds")
+_RESPELLED = (*NOT_METRICS, "learning_rate", "num_input_tokens_seen")  # trainer_log.jsonl has its own names for these
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -36,9 +37,9 @@ class LiveLogs:
         if "tensorboard" in settings.report_to:
             self._board = _open_board(folder, settings.logging_dir, history.step)
 
-    def add(self, entry: dict[str, Any]) -> None:
+    def add(self, entry: dict[str, Any], peak_bytes: int) -> None:
         with self._path.open("a", encoding="utf-8") as file:
-            file.write(self._line(entry))
+            file.write(self._line(entry | {"peak_memory_bytes": peak_bytes}))
         if self._board:
             for name in entry.keys() - NOT_METRICS:
                 tag = f"eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"train/{name}"
@@ -54,7 +55,7 @@ class LiveLogs:
         line = {
             "current_steps": step,
             "total_steps": self._steps,
-            **{name: value for name, value in entry.items() if name.endswith("loss") and name != "train_loss"},
+            **{name: value for name, value in entry.items() if not name.startswith(("train_", "total_", *_RESPELLED))},
             "lr": entry.get("learning_rate"),
             "epoch": entry["epoch"],
             "percentage": round(100 * step / self._steps, 2),

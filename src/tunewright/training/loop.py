@@ -173,8 +173,9 @@ class Loop:
         }
         self._log(train)
         epoch = {"epoch": self.order.epoch(history.step)}
-        peak = self.stepper.engine.scorer.device.peak_bytes()
-        results = {"train": train | epoch | {"num_input_tokens_seen": history.tokens, "peak_memory_bytes": peak}}
+        peak, planned = self.stepper.engine.scorer.device.peak_bytes(), self.stepper.plan.peak.total
+        totals = {"num_input_tokens_seen": history.tokens, "peak_memory_bytes": peak, "planned_memory_bytes": planned}
+        results = {"train": train | epoch | totals}
         best = self._best()
         if self.data.evaluation:
             results["eval"] = (history.evaluation_at(best or history.step) or self._evaluate()) | epoch

@@ -71,7 +71,7 @@ class SavedRun:
     def log(self, history: History, entry: dict[str, Any]) -> None:
         history.entries.append(entry)
         if self._logs:
-            self._logs.add(entry)
+            self._logs.add(entry, self.engine.scorer.device.peak_bytes())
 
     def checkpoint(self, history: History, resumable: bool, best: int | None) -> Path:
         name, group, weights = f"checkpoint-{history.step}", self.engine.group, self._whole_weights()

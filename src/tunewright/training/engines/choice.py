@@ -46,9 +46,7 @@ def start_engine(
         model = placed(device.torch_device)
         return ReplicatedEngine(make_scorer(model), optimizer(model, ALONE), group)
 
-    model = mirrored(group, lambda: placed(torch.device("cpu")))
-    if not group.leads:
-        after_structure(model, recipe)
+    model = mirrored(group, lambda: placed(torch.device("cpu")), lambda model: after_structure(model, recipe))
     ensure_process_group(device)
     if on_deepspeed:
         from tunewright.training.engines import deepspeed

@@ -28,7 +28,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
-def mirrored(group: Group, load: Callable[[], nn.Module]) -> nn.Module:
+def mirrored(group: Group, load: Callable[[], nn.Module], finish: Callable[[nn.Module], None]) -> nn.Module:
     """`load`'s model on rank 0, and on the others its structure with no storage."""
     loaded: list[nn.Module] = []
 
@@ -48,6 +48,7 @@ def mirrored(group: Group, load: Callable[[], nn.Module]) -> nn.Module:
         if adapter:
             adapter.init_lora_weights = True  # others need the weights, and the values come from rank 0 anyway
             model = get_peft_model(model, adapter)
+    finish(model)  # it may tie parameters, which changes their names
     for name, tensor in _tensors(model).items():
         tensor.data = torch.empty(slots[name].shape, dtype=slots[name].dtype, device="meta")
         tensor.requires_grad_(slots[name].trains)
