@@ -118,5 +118,5 @@ class Stepper:
             logger.warning("Out of memory: redoing the step in micro-batches of %d tokens.", smaller.budget)
 
     def _cut(self, samples: Sequence[Sample]) -> list[MicroBatch]:
-        groups = self.objective.groups(samples)
-        return cut(groups, self.plan.budget, self.engine.scorer.route) if groups else []
+        groups, scorer = self.objective.groups(samples), self.engine.scorer
+        return cut(groups, self.plan.budget, scorer.route, scorer.shares_prefixes) if groups else []

@@ -75,6 +75,7 @@ class Job:
         load = partial(assemble, recipe, blueprint.config, blueprint.adapters, self.encoder, self.dtype, checkpoint)
         engine = start_engine(recipe, plan.memory, steps, device, self.dtype, self.group, load, self._scorer)
         engine.scorer.lockstep = engine.lockstep
+        engine.scorer.neftune_alpha = recipe.optimizer.neftune_noise_alpha
         device.release_memory()
         return Stepper(engine, NextToken(), plan, recipe.schedule.seed)
 
