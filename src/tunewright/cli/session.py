@@ -53,8 +53,17 @@ class Session:
         ours.addHandler(_Notes(logging.ERROR if is_follower() else logging.INFO))
         logging.getLogger().addHandler(self._records)
         logging.captureWarnings(True)
+        # It writes to the terminal as it loads, and accelerate loads it wherever it is installed.
+        logging.getLogger("DeepSpeed").addFilter(self._keep_for_the_log)
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        # Read as torch loads. Its threads spin long enough to make a CPU that is shared ten times slower.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors
         return self
+
+    def _keep_for_the_log(self, record: logging.LogRecord) -> bool:
+        self._records.handle(record)
+        return False
 
     @cached_property
     def output(self) -> "Console":
@@ -70,11 +79,10 @@ class Session:
 
     @contextmanager
     def importing(self) -> Iterator[None]:
-        """For torch and transformers, whose million objects the garbage collector would scan again and again."""
-        gc.disable()
+        """For torch and transformers, whose messages then go to the log."""
+        # They make a million objects as they load, which the garbage collector would scan again and again.
+        gc.set_threshold(50_000, 10, 100)
         yield
-        gc.freeze()
-        gc.enable()
         from transformers.utils import logging as their_logging
 
         their_logging.disable_default_handler()

@@ -17,7 +17,7 @@ MIB = 2**20
 SHARED_TOKEN_COST = 1 / 8
 HOST_KEPT_KEYS = 512  # a CPU keeps the attention probabilities of queries that see no more keys than this
 CARD_WORKSPACE = 512 * MIB  # the matmul library's, and the scratch of the plain twins
-HOST_WORKSPACE = 96 * MIB
+HOST_WORKSPACE = 128 * MIB  # mostly oneDNN's kernels
 SLACK = 0.08  # of activations, lost between blocks by the allocator
 
 
@@ -82,7 +82,7 @@ class MemoryModel:
         # The head's peak has passed before the backward pass through the layers begins.
         loss, working = self._loss_bytes(tokens), self._working_bytes(tokens, recomputed)
         activations = int((1 + SLACK) * activations) + max(0, working - loss)
-        runtime = self.process_bytes + HOST_WORKSPACE if self.card.is_host else CARD_WORKSPACE
+        runtime = self.process_bytes + HOST_WORKSPACE + self._mapped_bytes if self.card.is_host else CARD_WORKSPACE
         return Footprint(weights, gradients, optimizer, activations, loss, runtime)
 
     def on_host(self) -> Footprint:
@@ -106,6 +106,15 @@ class MemoryModel:
     @property
     def frozen_bytes(self) -> int:
         return self.savers.frozen_bytes(self.shape, self._width)
+
+    @property
+    def _mapped_bytes(self) -> int:
+        """On a CPU, the checkpoint's pages stay mapped beside the stacked copies that fused layers make of them."""
+        shape, widths = self.shape, self.shape.widths
+        if self.route is not Route.FUSED or self.is_sharded or self.savers.quantization_bit:
+            return 0
+        stacked = widths.hidden * ((widths.heads + 2 * widths.kv_heads) * widths.head + 2 * widths.intermediate)
+        return stacked * (shape.layers - shape.layers_with_gradients * shape.trains_layers) * 2
 
     @property
     def _stream_bytes(self) -> int:

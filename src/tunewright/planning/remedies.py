@@ -33,7 +33,9 @@ class Remedy:
 
 
 @dataclass(frozen=True)
-class Job:
+class Situation:
+    """All that a plan is made from."""
+
     shape: ModelShape
     route: Route
     work: Workload
@@ -44,12 +46,12 @@ class Job:
     def plan(self) -> Plan:
         return make_plan(self.shape, self.route, self.work, self.machine, self.settings, self.savers)
 
-    def changed(self, change: Change, with_lora: ModelShape | None) -> "Job":
+    def changed(self, change: Change, with_lora: ModelShape | None) -> "Situation":
         machine, settings = self.machine, change.settings
         if change.card:
             card = find_card(change.card)
             machine = replace(machine, card=card, device_bytes=card.memory_bytes, host_bytes=None)
-        return Job(
+        return Situation(
             with_lora if with_lora and "finetuning_type" in settings else self.shape,
             self.route,
             replace(self.work, longest=settings.get("cutoff_len", self.work.longest)),
@@ -59,7 +61,7 @@ class Job:
         )
 
 
-def remedies(job: Job, with_lora: ModelShape | None) -> list[Remedy]:
+def remedies(job: Situation, with_lora: ModelShape | None) -> list[Remedy]:
     """The first of each kind that is enough by itself. `with_lora` is the model under LoRA, if it is not already."""
     found = []
     for kind in _kinds(job, has_lora=with_lora is None):
@@ -69,7 +71,7 @@ def remedies(job: Job, with_lora: ModelShape | None) -> list[Remedy]:
     return found
 
 
-def _kinds(job: Job, has_lora: bool) -> Iterator[list[Change]]:
+def _kinds(job: Situation, has_lora: bool) -> Iterator[list[Change]]:
     """Those that leave what is learned alone come first."""
 
     def here(*choices: dict[str, Any]) -> list[Change]:

@@ -23,7 +23,7 @@ from tunewright.models.scorer import candidate_routes
 from tunewright.models.tuning import tune_structure
 from tunewright.models.vision import vision_parts
 from tunewright.planning.plan import Machine, Workload
-from tunewright.planning.remedies import Job, remedies
+from tunewright.planning.remedies import Situation, remedies
 from tunewright.planning.savers import Savers
 from tunewright.planning.summary import PlanSummary
 from tunewright.recipe import Recipe, TuningSettings
@@ -79,7 +79,7 @@ class Blueprint:
             step_tokens=int(np.sort(samples.tokens)[-order.samples_per_step :].sum()),
             run_tokens=int(samples.tokens.sum() * order.steps / order.steps_per_epoch),
         )
-        job = Job(self.shape, self.route, work, machine, recipe.compute, Savers.of(recipe))
+        job = Situation(self.shape, self.route, work, machine, recipe.compute, Savers.of(recipe))
         plan, fixes = job.plan(), []
         if not plan.fits:
             as_lora = tuning.finetuning_type != "lora" and measure(self._skeleton(TuningSettings()), bool(self.media))
