@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig
 
 import tunewright
 from tests import oracle, tiny
@@ -15,7 +16,9 @@ from tunewright.devices import CpuDevice
 from tunewright.models import fused
 from tunewright.models.scorer import Scorer
 from tunewright.ops.attention import AttentionRule, plain_attention
+from tunewright.ops.kernels import Kernels
 from tunewright.recipe import read_recipe
+from tunewright.workflows.blueprint import Blueprint
 from tunewright.workflows.train import train
 
 
@@ -140,3 +143,22 @@ def test_memory_that_can_never_suffice_stops_the_run_before_step_1(recipe, monke
     with memory_for(10, 0, monkeypatch), pytest.raises(tunewright.DeviceError, match="ran out of memory"):
         tunewright.train(recipe)
     assert not Path(recipe["output_dir"], "run.json").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "route"),
+    [
+        ("gemma4_text", "flat"),
+        ("gemma3n_text", "flat"),
+        ("deepseek_v3", "flat"),
+        ("gpt2", "padded"),
+        ("gpt_oss", "padded"),
+    ],
+)
+def test_full_sized_configs_of_other_families_pass(family, route, weightless, tmp_path):
+    """Among them heads that differ by layer, and a miniature whose bf16 gradients are mostly rounding."""
+    AutoConfig.for_model(family).save_pretrained(tmp_path / "model")
+    blueprint = Blueprint(read_recipe(weightless))
+    assert blueprint.route.name.lower() == route
+    assert blueprint.rehearsal.passes_with(blueprint.route, CpuDevice(), torch.bfloat16, Kernels())

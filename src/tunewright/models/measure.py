@@ -22,6 +22,8 @@ def _count_trainable(parameters: Iterable[nn.Parameter]) -> int:
 
 def _widths(model: nn.Module) -> Widths:
     config = text_config(model)
+    if getattr(config, "is_heterogeneous", False):  # such as Gemma 4, whose heads are wider in some layers
+        config = config.per_layer_config[0]
 
     def size(*names: str, default: int) -> int:
         values = (getattr(config, name, None) for name in names)

@@ -28,6 +28,11 @@ CEILINGS = {
     r"\w*(moe|expert)\w*(intermediate|ffn_hidden)\w*": 16,
     r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|d?_?ff": 128,
     r"\w+_token_(id|index)": 3,
+    r"(moe_)?(n|num)_(local_|routed_)?experts": 16,
+    r"num_experts_per_tok(en)?|top_k_experts|moe_(top_?)?k|n_group|num_expert_group": 2,
+    r"topk_group": 1,
+    r"linear_num_(key_)?heads": 2,
+    r"linear_num_value_heads": 4,
     r"sliding_window(_size)?|window_size|attention_chunk_size|floor_scale|index_topk": 12,
     r"(mamba_)?chunk_size": 16,
     r"\w*soft_?cap\w*": 1.0,
@@ -88,6 +93,9 @@ def _shrink(config: PreTrainedConfig, narrow: bool, kept: int, layers: int) -> P
     config = copy.deepcopy(config)
     parts = [part for name in config.sub_configs if isinstance(part := getattr(config, name, None), PreTrainedConfig)]
     text = config.get_text_config(decoder=True)
+    overrides = text.to_dict().get("per_layer_config")  # sizes that differ from layer to layer
+    if overrides:
+        text.per_layer_config = None
     for part in [config, *parts]:
         is_tower = part is not config and part is not text
         for name, value in vars(part).items():
@@ -110,8 +118,18 @@ def _shrink(config: PreTrainedConfig, narrow: bool, kept: int, layers: int) -> P
         assign("hidden_size", text.hidden_size // heads * small_heads // 8 * 8 or text.hidden_size)
         assign("num_attention_heads", small_heads)
         assign("num_key_value_heads", small_kv_heads)
+        if "mamba_d_head" in vars(text):
+            assign("mamba_n_heads", int(text.mamba_expand * text.hidden_size) // text.mamba_d_head)
         if tower := getattr(config, "vision_config", None):
             _narrow_tower(vars(tower), text.hidden_size)
+    if overrides:
+        text.per_layer_config = {
+            int(layer): {
+                name: _capped(name, value) for name, value in sizes.items() if not (narrow and "heads" in name)
+            }
+            for layer, sizes in overrides.items()
+            if int(layer) < kept
+        }
     return config
 
 

@@ -44,6 +44,10 @@ class Outcome:
     log_probs: Tensor
     gradients: list[Tensor]
 
+    @property
+    def gradient(self) -> Tensor:
+        return torch.cat([part.flatten() for part in self.gradients]).float()
+
 
 def _sequences(media: Media | None) -> list[TokenSequence]:
     """Two that share a prefix and two that do not, longer than the miniature's windows. Three have media, if any do."""
@@ -92,11 +96,13 @@ class Rehearsal:
                 return
             except Exception:
                 logger.debug("A miniature did not run", exc_info=True)
-        # The device can still be tried, on a stand-in.
-        self._is_faithful, self._media = False, None
         with blaming_the_operator("The CPU"):
-            self._adopt(random_model(stand_in_config()))
+            self._adopt_stand_in()  # so that the device can still be tried
         logger.warning("This architecture cannot be shrunk for a rehearsal, so it runs as transformers wrote it.")
+
+    def _adopt_stand_in(self) -> None:
+        self._is_faithful, self._media = False, None
+        self._adopt(random_model(stand_in_config()))
 
     def _adopt(self, miniature: nn.Module) -> None:
         self._miniature = miniature.train()
@@ -145,10 +151,9 @@ class Rehearsal:
         place(model, device.torch_device, dtype)
         optimizer = Optimizer(model, OptimizerSettings(learning_rate=1e-2), 1, device, dtype == torch.float16)
         scaled = optimizer.scaler.is_enabled()
-        if scaled:
-            optimizer.scaler.load_state_dict(optimizer.scaler.state_dict() | {"scale": LOSS_SCALE})
+        optimizer.set_loss_scale(scale=LOSS_SCALE)
         actual = _run(Scorer(model, route, device, dtype, kernels, self._media), self._media, optimizer.backward)
-        gradient, expected = (torch.cat([g.flatten() for g in run.gradients]) for run in (actual, self._expected))
+        gradient, expected = actual.gradient, self._expected.gradient
 
         flatten = partial(nn.utils.parameters_to_vector, optimizer.parameters.values())
         before = flatten().detach().cpu()
@@ -161,9 +166,24 @@ class Rehearsal:
             "weight updates": relative_error((before - flatten().detach().cpu())[clear], 1e-2 * gradient[clear].sign()),
         }
         logger.debug("Rehearsal errors: %s", errors)
-        for name, error in errors.items():
-            if error > SAME_DEVICE[dtype]:
-                raise DeviceError(
-                    f"In a rehearsal on {device.card.name}, the {name} differed from the CPU's by {error:.0%}.",
-                    "Run `tunewright doctor` to check the card and its software, or try precision=fp32.",
-                )
+        name, error = max(errors.items(), key=lambda item: item[1])
+        if error > SAME_DEVICE[dtype] and not self._is_rounding(error, device, dtype, kernels):
+            raise DeviceError(
+                f"In a rehearsal on {device.card.name}, the {name} differed from the CPU's by {error:.0%}.",
+                "Run `tunewright doctor` to check the card and its software, or try precision=fp32.",
+            )
+
+    def _is_rounding(self, error: float, device: Device, dtype: torch.dtype, kernels: Kernels) -> bool:
+        """With random weights some architectures magnify it, in stock transformers too. A stand-in then judges."""
+        if not self._is_faithful or dtype == torch.float32:
+            return False
+        stock = copy.deepcopy(self._miniature)
+        place(stock, torch.device("cpu"), dtype)
+        scorer = Scorer(stock, Route.STOCK, CpuDevice(), dtype, Kernels(), self._media)
+        theirs = _run(scorer, self._media, lambda loss: (loss * LOSS_SCALE).backward())
+        if error > 3 * relative_error(theirs.gradient / LOSS_SCALE, self._expected.gradient):
+            return False
+        stand_in = copy.copy(self)
+        stand_in._adopt_stand_in()
+        stand_in.take_step(Route.FUSED, device, dtype, kernels)
+        return True
