@@ -1,0 +1,94 @@
+"""Evaluate and Export. Each runs a command on a run's folder, and shows what that left there."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import gradio as gr
+
+from tunewright.errors import TunewrightError
+from tunewright.recipe.settings import SECTIONS
+from tunewright.ui import form
+from tunewright.ui.jobs import Failure, Job, tail
+from tunewright.ui.pages.parts import Site, offer, on, view
+from tunewright.ui.runs import Run
+
+PREDICTIONS = "generated_predictions.jsonl"
+ANSWERS_SHOWN = 20
+
+
+def evaluate_page(site: Site) -> None:
+    t = site.t
+
+    def result(run: Run, _: Job) -> str:
+        scores, rows = run.results("predict"), []
+        with suppress(OSError, ValueError), (run.path / PREDICTIONS).open("rb") as file:
+            rows = [json.loads(line) for line in islice(file, ANSWERS_SHOWN)]
+        empty = t("Both models answer the held-out rows, or the data named here, and their answers are scored.")
+        names = [name for name in scores if not name.startswith("predict_base_")]
+        return t.show.predictions(names, scores, rows, run.path / PREDICTIONS) if scores else t.show.blank(empty)
+
+    keys = "eval_dataset", "max_samples", "max_new_tokens", "do_sample"
+    _command_page(site, t("Evaluate"), t("Predict and score"), ["predict", "--compare"], keys, result)
+
+
+def export_page(site: Site) -> None:
+    t = site.t
+
+    def result(_: Run, job: Job) -> str:
+        if job.exit_code == 0:
+            return t.show.exported(tail(job.log))
+        return t.show.blank(t("Merges the adapter into the model, reads the result back, and checks its output."))
+
+    _command_page(site, t("Export"), t("Export the model"), ["export"], list(SECTIONS["export"].model_fields), result)
+
+
+def _command_page(
+    site: Site, title: str, action: str, words: list[str], keys: Sequence[str], result: Callable[[Run, Job], str]
+) -> None:
+    t, workspace, (command, *flags) = site.t, site.workspace, words
+    with gr.Tab(title) as tab, gr.Row(elem_classes="sidebar"):
+        with gr.Column(elem_classes="card"):
+            chosen = gr.Dropdown([], label=t("Run"), filterable=False, elem_id=f"{command}-run")
+            fields = [site.setting(key, page=command) for key in keys]
+            start, stop = gr.Button(action, variant="primary"), gr.Button(t("Stop"), visible=False)
+        with gr.Column():
+            notice, panel = view(), view(elem_id=command)
+
+    def draw(name: str | None) -> list[Any]:
+        is_running, shown = False, t.show.blank(t("No run has finished yet."))
+        if name:
+            run = workspace.run(name)
+            job = Job(run.path, command)
+            if is_running := bool(job.shell):
+                shown = t.show.waiting(t("Working. You can leave this page.")) + t.show.log(tail(job.log))
+            elif job.exit_code and not job.was_stopped:
+                shown = t.failure(Failure(tail(job.log), job.exit_code))
+            else:
+                shown = result(run, job)
+        return [shown, gr.update(visible=not is_running, interactive=bool(name)), gr.update(visible=is_running)]
+
+    def begin(name: str, *texts: str) -> str:
+        try:
+            run, given = workspace.run(name), form.given(dict(zip(keys, texts, strict=True)))
+            if "eval_dataset" in given:
+                given["dataset_dir"] = str(workspace.data_dir)
+            places = {"model_name_or_path": name, "dataset": "?", "dataset_dir": workspace.data_dir}
+            form.checked(places | given, workspace, to_train=False)
+            if not (job := Job(run.path, command)).shell:
+                job.start(str(run.path), *flags, *form.flags(given))
+        except (TunewrightError, OSError) as error:
+            return t.refusal(error) + t.show.marks(form.faults_by_key(str(error)), command)
+        return ""
+
+    site.live(tab, draw, [chosen], [panel, start, stop])
+    on(
+        tab.select,
+        lambda name: offer([r.name for r in workspace.runs() if r.state == "finished"], name),
+        chosen,
+        chosen,
+    )
+    on(start.click, begin, [chosen, *fields], notice)
+    on(stop.click, lambda name: Job(workspace.run(name).path, command).stop(), chosen)
