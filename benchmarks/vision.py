@@ -130,7 +130,7 @@ def learn(options: argparse.Namespace) -> None:
     shutil.copytree(snapshot_download(SMOLVLM, ignore_patterns=["onnx/*"]), folder, dirs_exist_ok=True)
     settings = folder / "preprocessor_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_bytes()) | {"size": {"longest_edge": 512}}))
-    write_data(options.out / "named", 72, seed=0, describe=False)
+    write_data(options.out / "named", 160, seed=0, describe=False)
     unseen = write_data(options.out / "unseen", 18, seed=1, describe=False)
     schedule = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "num_train_epochs": 1}
     tunewright.train(base_recipe(folder, options.out / "named"), output_dir=run, learning_rate=1e-3, **schedule)
@@ -162,10 +162,10 @@ def main() -> None:
     parser.add_argument(
         "--shape", choices=SHAPES, default="small", help="2b is Qwen2-VL-2B's, and small a copy to scale"
     )
-    parser.add_argument("--rows", type=int, default=16)
-    parser.add_argument("--batch", default="1x8", help="batch size x accumulation")
+    parser.add_argument("--rows", type=int, default=12)
+    parser.add_argument("--batch", default="1x4", help="batch size x accumulation")
     parser.add_argument("--towers", nargs="+", choices=["frozen", "trained"], default=["frozen", "trained"])
-    parser.add_argument("--runs", nargs="+", default=["tunewright", "llamafactory"], help="or with :tuned")
+    parser.add_argument("--runs", nargs="+", default=["tunewright", "llamafactory", "llamafactory:tuned"])
     parser.add_argument("--llamafactory", help="the command that starts its Python; by default, installed in .peers/")
     parser.add_argument("--out", type=Path, default=Path("saves/benchmark-vision"))
     options = parser.parse_args()

@@ -96,14 +96,15 @@ def test_the_tokens_from_a_header_are_those_of_the_pixels(family, job, prepare, 
 
 def test_every_spelling_of_a_row_gives_the_same_inputs(job, prepare, tmp_path):
     (tmp_path / "sub").mkdir()
-    noise(64, 32).save(tmp_path / "sub" / "图 1.png")
+    noise(64, 32).save(tmp_path / "sub" / "图\u30001.png")
     content = (tmp_path / "a.png").read_bytes()
     uri = f"data:image/png;base64,{base64.b64encode(content).decode()}"
     see, say = ({"type": "text", "text": text} for text in ("See ", " and say"))
     rows = [
         chat("See <image> and say", "A", images=["a.png"]),
-        chat("See <image> and say", "A", Image="sub\\图 1.png"),
+        chat("See <image> and say", "A", Image="sub\\图\u30001.png"),
         chat("See <image> and say", "A", images='["a.png"]', videos=[]),
+        chat("See <image> and say", "A", images="['a.png']", videos=""),
         chat([see, {"type": "image_url", "image_url": {"url": uri}}, say], "A"),
         chat([see, {"type": "image", "image": f"file://{tmp_path}/a.png"}, say], "A"),
         chat([see, {"type": "image", "text": None}, say], "A", images=["a.png"]),
@@ -150,6 +151,7 @@ def test_media_dir_comes_first_and_the_cache_follows_the_files(job, prepare, tmp
         (chat("Q", "A", images=["a.png"]), "0 <image> in the text and 1 under images"),
         (chat("<video>", "A"), "1 <video> in the text and 0 under videos"),
         (chat("<video>", "A", videos=["rows.jsonl"]), "a video that is damaged"),
+        (chat("<video>", "A", videos=["cut.avi"]), r"a video that is damaged.*cut\.avi"),
         (chat("<video>", "A", videos=["list.txt"]), "a video that is damaged"),
         (chat("Q", "<image>", images=["a.png"]), "in an answer"),
         (chat("What is <|image_pad|>?", "A"), "spells out"),
@@ -160,6 +162,8 @@ def test_a_fault_is_named_by_its_row_before_training(row, message, job, prepare,
     whole = io.BytesIO()
     noise(200, 200).save(whole, "JPEG")
     (tmp_path / "cut.jpg").write_bytes(whole.getvalue()[:9000])
+    seeing.write_video(tmp_path / "cut.avi", [noise(64, 64, seed) for seed in range(4)])
+    os.truncate(tmp_path / "cut.avi", 30_000)
     (tmp_path / "list.txt").write_text("ffconcat version 1.0\nfile v.mkv\n")  # a playlist is not followed
     noise(256, 256).save(tmp_path / "long.png")
     if "vast.png" in row.get("images", ()):
@@ -221,6 +225,16 @@ def test_frames_are_evenly_spaced_within_the_limits(name, codec, fps, most, take
     files, sampling = [str(tmp_path / name)], Sampling(Area(1, 64 * 32), fps, most)
     read = videos.read_frames(files, videos.clip_of(files, sampling), sampling)
     assert [(frame.size, round(np.mean(frame) / 20)) for frame in read] == [((64, 32), number) for number in taken]
+
+
+def test_a_damaged_frame_is_skipped_with_a_warning(tmp_path, caplog):
+    seeing.write_video(tmp_path / "x.avi", [noise(32, 32, seed) for seed in range(4)], "png", "rgb24")
+    before, _, after = (tmp_path / "x.avi").read_bytes().rpartition(b"\x89PNG")
+    (tmp_path / "x.avi").write_bytes(before + b"lost" + after)
+    files, sampling = [str(tmp_path / "x.avi")], Sampling(ANY_AREA, 4, 8)
+    frames = videos.read_frames(files, videos.clip_of(files, sampling), sampling)
+    assert frames == [noise(32, 32, seed) for seed in (0, 1, 2, 2)]
+    assert "x.avi has 1 damaged" in caplog.text
 
 
 def test_a_phones_video_is_turned_upright(tmp_path):

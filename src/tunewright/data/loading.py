@@ -87,8 +87,9 @@ class Loader:
         """Where a relative path is tried, in order."""
         place = Path(entry.location)
         beside = [place if place.is_dir() else place.parent] if entry.origin == "file" else []
-        first = [self.data.media_dir] if self.data.media_dir else [self.data.dataset_dir] * entry.registered
-        return [Path(folder).expanduser() for folder in [*first, *beside, self.data.dataset_dir, "."]]
+        datasets = Path(self.data.dataset_dir).expanduser()
+        first = [self.data.media_dir.expanduser()] if self.data.media_dir else [datasets] * entry.registered
+        return [*first, *beside, datasets, Path()]
 
 
 def _check_columns(report: DatasetReport, entry: Entry) -> None:

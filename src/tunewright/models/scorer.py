@@ -160,7 +160,7 @@ class Scorer(nn.Module):
                 log_probs = layer(states, targets)
         if self.hits is not None:
             self.hits.append((torch.cat(guesses) == targets)[:real].sum())
-        return log_probs if real == len(targets) else log_probs[:real]
+        return log_probs if real == len(targets) else log_probs[:real].clone()  # FSDP warns of a view
 
     def _log_probs(self, layer: AnyModule, softmax: Softmax, hidden: Tensor, targets: Tensor) -> Tensor:
         rule = _logit_rule(text_config(self.model))

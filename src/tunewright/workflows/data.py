@@ -108,7 +108,8 @@ def _shared_share(samples: Samples, per_step: int, seed: int) -> float:
     for _ in range(min(32, -(-len(samples) // per_step))):
         step = generator.choice(len(samples), min(per_step, len(samples)), replace=False)
         # In sorted order, a sequence shares the most with the one just before it.
-        sequences = sorted((each.identities() for index in step for each in samples[index]), key=np.ndarray.tobytes)
+        identities = (sequence.identities().astype(np.int32) for index in step for sequence in samples[index])
+        sequences = sorted(identities, key=np.ndarray.tobytes)
         shared += sum(shared_length(first, second) for first, second in pairwise(sequences))
         total += sum(map(len, sequences))
         if total > SHARING_TOKENS:

@@ -8,7 +8,7 @@ in the text, by what the processor would write.
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tunewright.data.conversation import PLACEHOLDER, Conversation, Message, UnusableRow
 from tunewright.data.media.processing import Expansion, Media
@@ -34,7 +34,7 @@ def anchored(row: Conversation, media: Media) -> list[Message]:
             raise UnusableRow(f"{marked[kind]} <{kind}> in the text and {len(given)} under {kind}s")
     messages = []
     for message in row.messages:
-        pieces = pattern.split(message["content"])
+        pieces: list[Any] = pattern.split(message["content"])
         if len(pieces) > 1:
             if message["role"] == "assistant":
                 raise UnusableRow("an image or video in an answer, which a model cannot write")

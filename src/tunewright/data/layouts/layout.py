@@ -27,7 +27,7 @@ COLUMNS = {
     "kto_tag": ("kto_tag", "label"),
 }
 TEXT_NAMES = ("text", "content", "文本")
-NO_MEDIA = (None, "", [], "[]")
+NO_MEDIA: tuple[object, ...] = (None, "", [], "[]")
 
 LEADING_ANSWER = "opened with an answer, which was left out"
 EMPTY_ANSWER = "had an empty answer, which teaches the model to say nothing"

@@ -48,9 +48,9 @@ def take_media(messages: list[Message], columns: Mapping[str, Any]) -> tuple[Med
 
 
 def _items(value: Any) -> list[Any]:
-    """One file or a list of them. A table holds the list as JSON text."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*["\[\]]', value):
-        value = as_list(value, "the list of media")
+    """One file or a list of them. A table holds the list as JSON, or with single quotes if pandas wrote it."""
+    if isinstance(value, str) and re.match(r"""\s*\[\s*["'\[\]]""", value):
+        value = as_list(value if '"' in value else value.replace("'", '"'), "the list of media")
     items = value if isinstance(value, list) else [value]
     return [item for item in items if not is_missing(item) and not (isinstance(item, str) and not item.strip())]
 

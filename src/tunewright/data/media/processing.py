@@ -32,7 +32,7 @@ class Expansion(NamedTuple):
 
     text: str
     ids: NDArray[np.int32]
-    count: int  # of the tokens that the tower fills; the others frame them
+    filled: int  # how many of them the tower fills; the others are their frame
 
 
 class Pixels(NamedTuple):
@@ -158,8 +158,8 @@ class Media:
         filled = {kind: np.flatnonzero(ids == id_) for kind, id_ in self.token_ids.items()}
         placed = []
         for medium, expansion in media:
-            own, filled[medium.kind] = np.split(filled[medium.kind], [expansion.count])
-            if len(own) == expansion.count:
+            own, filled[medium.kind] = np.split(filled[medium.kind], [expansion.filled])
+            if len(own) == expansion.filled:
                 placed.append(Placed(medium, int(own[0]), int(own[-1]) + 1))
             elif len(own):
                 raise UnusableRow(_SPELT_OUT)

@@ -4,6 +4,7 @@ import base64
 import binascii
 import io
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 from tunewright.data.conversation import UnusableRow
 
 EMBEDDED = "data:"
+UNNAMEABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class Found(NamedTuple):
@@ -28,7 +30,7 @@ def reference(value: Any) -> str:
         return f"{EMBEDDED};base64,{base64.b64encode(value).decode()}"
     if hasattr(value, "getexif"):
         return image_uri(value)
-    if not isinstance(value, str | os.PathLike) or not str(value).strip() or not str(value).isprintable():
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or UNNAMEABLE.search(str(value)):
         raise UnusableRow("an image or video that is not a path")
     if str(value).lower().startswith(("http://", "https://")):
         raise UnusableRow("an image or video at a web address, which is not fetched (download it, and give its path)")

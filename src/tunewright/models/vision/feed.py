@@ -31,8 +31,9 @@ class Feed:
 
     def take(self, media: Sequence[Placed]) -> dict[Medium, Pixels]:
         wanted = {placed.medium: placed for placed in media}
-        futures = {medium: self._started.pop(medium, None) or self._start(placed) for medium, placed in wanted.items()}
+        futures = {medium: self._started.get(medium) or self._start(placed) for medium, placed in wanted.items()}
         for medium in wanted:
+            self._started.pop(medium, None)
             self._due.pop(medium, None)
         self._run_ahead()
         return {medium: future.result() for medium, future in futures.items()}

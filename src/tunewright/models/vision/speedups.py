@@ -85,4 +85,5 @@ class FusedLanguageModel:
     def _run(self, fused: FusedLayer, forest: Forest, keep: Tensor | None, x: Tensor, **keywords: Any) -> Tensor:
         cos, sin = (table[0].unsqueeze(1).to(self._dtype) for table in keywords["position_embeddings"])
         with torch.autocast(x.device.type, enabled=False):
-            return fused(x[0], cos, sin, forest.segments, keep)[None]
+            x = fused(x[0], cos, sin, forest.segments, keep)
+        return torch.ops.aten._unsafe_view(x, (1, *x.shape))  # FSDP warns of a view, and nothing else holds this one
