@@ -88,7 +88,7 @@ class Loader:
         place = Path(entry.location)
         beside = [place if place.is_dir() else place.parent] if entry.origin == "file" else []
         datasets = Path(self.data.dataset_dir).expanduser()
-        first = [self.data.media_dir.expanduser()] if self.data.media_dir else [datasets] * entry.registered
+        first = [Path(self.data.media_dir)] if self.data.media_dir else [datasets] * entry.registered
         return [*first, *beside, datasets, Path()]
 
 
