@@ -2,7 +2,8 @@
 
     python benchmarks/inference.py --alpaca alpaca_en_demo.json
 
-The adapter is trained first, on other rows than those that are asked. Both sides are greedy and compute in bf16.
+The adapter is trained first, on other rows than those that are asked. Every fourth prompt opens with an earlier
+exchange, so that lengths are mixed. Both sides are greedy and compute in bf16.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from train import peer_python, timed
 from workloads import MODEL
 
 OURS = [sys.executable, "-m", "tunewright"]
-TRAINING_ROWS = 160
+TRAINING_ROWS, EARLIER_CHARACTERS = 160, 800
 
 
 def arguments() -> argparse.Namespace:
@@ -35,7 +36,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=64, help="max_new_tokens")
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--peer-requests", type=int, help="send LLaMA-Factory's server only the first n prompts")
-    runs = ["predict", "predict:16", "predict:64", "predict:200", "api", "api:1", "api:16"]
+    runs = ["predict", "predict:16", "predict:32", "predict:64", "api", "api:1", "api:16"]
     hint = "ours, or after a colon LLaMA-Factory's batch size or MAX_CONCURRENT"
     parser.add_argument("--runs", nargs="*", default=runs, help=hint)
     parser.add_argument("--out", type=Path, default=Path("saves/benchmark-inference"))
@@ -48,20 +49,30 @@ def written(path: Path, content: object) -> str:
     return str(path)
 
 
+def question(row: dict) -> str:
+    return "\n".join(filter(None, (row["instruction"], row["input"])))
+
+
 def prepare(options: argparse.Namespace) -> tuple[dict, list[dict]]:
     """The settings that name the tuned model, and the rows to ask it."""
     rows, out = json.loads(options.alpaca.read_bytes()), options.out
     out.mkdir(parents=True, exist_ok=True)
     written(out / "train.json", rows[-TRAINING_ROWS:])
-    written(out / "test.json", rows[: options.rows])
-    written(out / "dataset_info.json", {name: {"file_name": f"{name}.json"} for name in ("train", "test")})
+    asked = [
+        row | {"history": [] if number % 4 else [[question(earlier), earlier["output"][:EARLIER_CHARACTERS]]]}
+        for number, (row, earlier) in enumerate(zip(rows[: options.rows], rows[options.rows :], strict=False))
+    ]
+    written(out / "test.json", asked)
+    columns = {"prompt": "instruction", "query": "input", "response": "output", "history": "history"}
+    test = {"file_name": "test.json", "columns": columns}
+    written(out / "dataset_info.json", {"train": {"file_name": "train.json"}, "test": test})
     model = {"model_name_or_path": options.model, "template": options.template}
     if not (out / "adapter" / "adapter_config.json").exists():
         training = {"dataset": "train", "dataset_dir": str(out), "num_train_epochs": 1, "learning_rate": 1e-3}
         recipe = written(out / "train.yaml", model | training | {"output_dir": str(out / "adapter")})
         subprocess.run([*OURS, "train", recipe], check=True)
     generation = {"do_sample": False, "max_new_tokens": options.tokens, "infer_dtype": "bfloat16"}
-    return model | generation | {"adapter_name_or_path": str(out / "adapter")}, rows[: options.rows]
+    return model | generation | {"adapter_name_or_path": str(out / "adapter")}, asked
 
 
 def predict(program: list[str], model: dict, batch: int, folder: Path) -> str:
@@ -97,7 +108,8 @@ def server(command: list[str], concurrency: str, log: Path) -> Iterator[openai.O
 
 def load(client: openai.OpenAI, rows: list[dict], options: argparse.Namespace) -> str:
     def ask(row: dict, tokens: int = options.tokens) -> int:
-        messages = [{"role": "user", "content": "\n".join(filter(None, (row["instruction"], row["input"])))}]
+        turns = [*(text for exchange in row["history"] for text in exchange), question(row)]
+        messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
         return client.chat.completions.create(model="any", messages=messages, max_tokens=tokens).usage.completion_tokens
 
     ask(rows[0], 2)

@@ -93,6 +93,24 @@ def test_qlora_is_merged_into_the_weights_that_it_was_trained_on(model_folder, t
     assert served.chat("oak", max_tokens=4, temperature=0) == merged.chat("oak", max_tokens=4, temperature=0)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"add_special_tokens": "<a>,<b>,<c>,<d>,<e>,<f>"}, {"pissa_init": True}, {"stage": "pt"}, {"quantization_bit": 8}],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_a_run_and_its_export_continue_text_alike(recipe, tmp_path, settings):
+    if "quantization_bit" in settings:
+        pytest.importorskip("bitsandbytes")
+    if "stage" in settings:
+        (tmp_path / "text.jsonl").write_text('{"text": "red oak sails"}\n' * 4)
+        recipe["dataset"] = tmp_path / "text.jsonl"
+    run = tunewright.train(recipe, max_steps=2, **settings).output_dir
+    result = tunewright.export(run)
+    models = [tunewright.load(folder, precision="fp32", use_cpu=True) for folder in (run, result.export_dir)]
+    assert result.drift < 1e-4 < result.effect
+    assert len({model.complete("red <f> oak", max_tokens=3, temperature=0) for model in models}) == 1
+
+
 def test_a_change_that_bf16_would_round_away_is_kept_apart_or_refused(tmp_path):
     tiny.model("qwen2").to(torch.bfloat16).save_pretrained(tmp_path / "base")
     tiny.tokenizer().save_pretrained(tmp_path / "base")

@@ -163,6 +163,20 @@ def api(words: RecipeWords) -> None:
 
 
 @app.command()
+def webui(
+    data_dir: Annotated[Path, typer.Option(help="Where data sets are, and uploads go.")] = Path("data"),
+    runs_dir: Annotated[Path, typer.Option(help="Where runs are, and new ones go.")] = Path("saves"),
+) -> None:
+    """Open the web UI. Reads GRADIO_SERVER_NAME, GRADIO_SERVER_PORT and WEBUI_PASSWORD."""
+    from tunewright.cli.session import Session
+    from tunewright.ui import serve
+
+    with Session() as session, suppress(KeyboardInterrupt):
+        session.open_log()
+        serve(data_dir, runs_dir)
+
+
+@app.command()
 def doctor(
     log: Annotated[str | None, typer.Argument(help="A log from any trainer, or - for standard input.")] = None,
     as_json: AsJson = False,

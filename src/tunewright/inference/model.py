@@ -91,9 +91,9 @@ def context_length(config: PreTrainedConfig, recipe: Recipe) -> int:
     text = config.get_text_config(decoder=True)
     positions = getattr(text, "max_position_embeddings", None) or UNLIMITED_CONTEXT
     rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("dynamic", "yarn", "linear"):
+    if rope.get("rope_type") in ("dynamic", "yarn"):
         native = rope.get("original_max_position_embeddings") or positions
-        positions = max(positions, int(native * (rope.get("factor") or 1)) if rope["rope_type"] != "linear" else 0)
+        positions = max(positions, int(native * (rope.get("factor") or 1)))
     return max(positions, recipe.encoding.cutoff_len) if rope and recipe.model.rope_scaling != "none" else positions
 
 

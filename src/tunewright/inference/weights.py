@@ -52,7 +52,7 @@ class Weights:
 
 @torch.no_grad()
 def for_generation(model: PreTrainedModel, device: Device, dtype: torch.dtype) -> PreTrainedModel:
-    model.to(device.torch_device)
+    nn.Module.to(model, device.torch_device)  # transformers' own `to` may refuse a quantised model
     for layer in decoder_layers(model):
         _merge_adapters(layer)
     for parameter in model.parameters():

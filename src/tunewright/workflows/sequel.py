@@ -1,5 +1,6 @@
 """What a recipe for `train` asks for beyond training: `do_predict`, and `do_eval` where nothing is trained."""
 
+import gc
 import os
 from typing import TYPE_CHECKING
 
@@ -23,5 +24,6 @@ def run_sequel(recipe: Recipe, progress: "Progress | None" = None) -> dict[str, 
     if output.do_predict or (output.do_eval and output.predict_with_generate):
         from tunewright.workflows.predict import predict
 
+        gc.collect()  # training's weights leave before they are loaded again
         metrics |= predict(open_recipe(recipe), progress=progress).metrics
     return metrics
