@@ -13,6 +13,7 @@ from tunewright.errors import DataError, DeviceError, RecipeError, TrainingError
 
 if TYPE_CHECKING:
     from tunewright.inference.model import TunedModel
+    from tunewright.inference.rewards import RewardModel
     from tunewright.planning.summary import PlanSummary
     from tunewright.workflows.export import ExportResult
     from tunewright.workflows.opening import Source
@@ -50,7 +51,7 @@ def train(recipe: Source, **overrides: Any) -> TrainResult:
     return TrainResult(admitted.output.output_dir, metrics | run_sequel(admitted))
 
 
-def plan(recipe: Source, *, device: str | None = None, devices: int = 1, **overrides: Any) -> PlanSummary:
+def plan(recipe: Source, *, device: str | None = None, devices: int | None = None, **overrides: Any) -> PlanSummary:
     """Whether and how the recipe would run, here or on `devices` cards named `device`."""
     from tunewright.recipe import read_recipe
     from tunewright.workflows.admission import admit
@@ -81,8 +82,8 @@ def predict(recipe: Source, *, compare: bool = False, **overrides: Any) -> Predi
     return predict(opened, compare)
 
 
-def load(recipe: Source, **overrides: Any) -> TunedModel:
-    """The tuned model, with `chat`, `chat_all`, `stream` and `complete`."""
+def load(recipe: Source, **overrides: Any) -> TunedModel | RewardModel:
+    """The tuned model, with `chat`, `chat_all`, `stream` and `complete`. A reward model has `score`."""
     from tunewright.workflows.opening import open_recipe
 
     opened = open_recipe(recipe, **overrides)

@@ -44,6 +44,7 @@ def test_full_tuning_with_offload_fits_four_first_generation_910s(offloaded_full
     assert plan["parameters"] == 7_615_616_512
     assert plan["host_memory"]["optimizer"] == 8 * plan["parameters"]
     assert plan["device_memory"]["optimizer"] == 0
+    assert plan["micro_batch_tokens"] >= 8192  # each one sends the whole model to the card
 
 
 def test_on_one_small_card_it_does_not_and_each_suggestion_works(offloaded_full_tuning):

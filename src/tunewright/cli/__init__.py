@@ -55,7 +55,7 @@ def train(words: RecipeWords) -> None:
 def plan(
     words: RecipeWords,
     device: Annotated[str | None, typer.Option(help="A card that need not be here, such as a100-80g.")] = None,
-    devices: Annotated[int, typer.Option(min=1, help="How many of them.")] = 1,
+    devices: Annotated[int | None, typer.Option(min=1, help="How many. By default one, or all that are here.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say whether the job fits, and how it would run."""
@@ -134,8 +134,8 @@ def chat(words: RecipeWords) -> None:
     with _opened(words) as (session, recipe):
         with session.importing():
             from tunewright.cli.chat_view import converse
-            from tunewright.workflows.loading import load
-        converse(session.output, load(recipe))
+            from tunewright.workflows.loading import load_to_chat
+        converse(session.output, load_to_chat(recipe))
 
 
 @app.command(context_settings=TAKES_RECIPE)

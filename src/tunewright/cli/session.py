@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from tunewright.errors import PeerFailure, RankOutOfMemory, TunewrightError
+from tunewright.hardware.variables import set_torch_variables
 from tunewright.recipe import Recipe, read_arguments
 from tunewright.training.ranks.environment import MEETING_FOLDER, Report, is_follower
 
@@ -56,9 +57,7 @@ class Session:
         # It writes to the terminal as it loads, and accelerate loads it wherever it is installed.
         logging.getLogger("DeepSpeed").addFilter(self._keep_for_the_log)
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-        # Read as torch loads. Its threads spin long enough to make a CPU that is shared ten times slower.
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors
+        set_torch_variables()
         return self
 
     def _keep_for_the_log(self, record: logging.LogRecord) -> bool:

@@ -25,9 +25,6 @@ class CpuDevice(Device):
 
     def __init__(self) -> None:
         self.torch_device = torch.device("cpu")
-        # oneDNN builds a kernel for each new shape, and by default keeps half a GiB of those that never come again.
-        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
-        os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
         cores = min(torch.get_num_threads(), usable_cores())  # torch does not see a container's quota
         torch.set_num_threads(cores)
         bf16 = torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()

@@ -47,7 +47,8 @@ def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segment
 
 def efficient_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
     """Torch's memory-efficient kernel, for cards before Ampere and for fp32. Autograd drops its window argument."""
-    if rule.softcap or rule.window is not None or query.shape[-1] % 8 or value.shape[-1] % 8:
+    windowed = rule.window is not None and segments.longest_key > rule.window
+    if rule.softcap or windowed or query.shape[-1] % 8 or value.shape[-1] % 8:
         return plain_attention(query, key, value, segments, rule)
     group = query.shape[1] // key.shape[1]
     key, value = (states.unsqueeze(2).expand(-1, -1, group, -1).flatten(1, 2) for states in (key, value))
@@ -70,9 +71,6 @@ class CudaDevice(Device):
     fused_optimizer, collective_backend = True, "nccl"
 
     def __init__(self, index: int = 0) -> None:
-        if "PYTORCH_ALLOC_CONF" not in os.environ:
-            # Every batch has a new size, which fragments fixed segments. Read when CUDA starts, just below.
-            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         self.torch_device = torch.device("cuda", index)
         torch.cuda.set_device(self.torch_device)
         properties = torch.cuda.get_device_properties(self.torch_device)

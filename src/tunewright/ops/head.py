@@ -48,7 +48,11 @@ def softmax_in_place(logits: Tensor, targets: Tensor, rule: LogitRule) -> Tensor
         scores = tanh * rule.softcap
     everything = scores.log_softmax(-1)
     chosen = everything.gather(1, targets)
-    slope = everything.exp_().scatter_(1, targets, chosen.expm1())
+    if torch.compiler.is_compiling():  # it fuses this, but would write out all that is scattered into
+        is_target = torch.arange(scores.shape[1], device=scores.device) == targets
+        slope = torch.where(is_target, chosen.expm1(), everything.exp())
+    else:
+        slope = everything.exp_().scatter_(1, targets, chosen.expm1())
     if rule.softcap:
         slope.addcmul_(slope, tanh.square_(), value=-1)
     logits.copy_(slope.mul_(-SLOPE_SCALE * rule.scale))

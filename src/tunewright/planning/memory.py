@@ -53,6 +53,7 @@ class MemoryModel:
     sharding: Sharding = "none"
     offload: Offload = "none"
     reduces_once: bool = False  # a sharded step keeps whole gradients until its last micro-batch
+    pins: bool = False  # offloaded weights and gradients are page-locked, which makes their copies faster
     savers: Savers = field(default_factory=Savers)
 
     @property
@@ -89,11 +90,14 @@ class MemoryModel:
         """Beside the cards, for all their processes together."""
         if self.card.is_host:
             return Footprint()
-        runtime = self.devices * self.process_bytes
+        # Rank 0 holds what is trained whole, as it loads and saves. Frozen weights are only mapped.
+        runtime = self.devices * self.process_bytes + self.trainable_bytes
         if self.offload == "none":
             return Footprint(runtime=runtime)
         frozen = self.frozen_bytes if self.shards_frozen else 0
-        return Footprint(self.trainable_bytes + frozen, self.trainable_bytes, self.optimizer_bytes, runtime=runtime)
+        weights = self.trainable_bytes + frozen
+        runtime += (weights + self.trainable_bytes) * self.pins  # torch rounds each pinned block up to a power of two
+        return Footprint(weights, self.trainable_bytes, self.optimizer_bytes, runtime=runtime)
 
     @property
     def _width(self) -> int:
@@ -142,6 +146,8 @@ class MemoryModel:
         attention = 2 * queries + 2 * keys  # its three inputs and its output
         if self.card.is_host and self.route.is_flat:  # probabilities; the longer a sequence, the fewer are kept
             attention += widths.heads * HOST_KEPT_KEYS**2 // (2 * max(tokens, HOST_KEPT_KEYS))
+        elif not self.card.fused_attention and self.route.is_flat:
+            attention += 2 * (queries - keys)  # keys and values repeated for each head
         inputs = 2 * widths.hidden + widths.intermediate  # of the other projections, for their gradients
         if self.route is Route.FUSED:
             kept = (attention + inputs + 2 * widths.intermediate) * width + 2 * self._stream_bytes

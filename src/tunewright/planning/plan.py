@@ -13,12 +13,14 @@ from tunewright.recipe.settings import ComputeSettings
 HEADROOM = 0.97  # the share of free memory that a plan may use
 # A micro-batch that keeps the device busy this long gains nothing by growing.
 FULL_SECONDS = 0.5
-FULL_TOKENS = (1024, 32768)
+FULL_TOKENS = (2048, 32768)
 # Below this, reading the weights outlasts the arithmetic, and recomputing to fit more tokens is the faster choice.
 STARVED_TOKENS = 256
+# Each micro-batch of a sharded model moves its weights between devices, which only a large one hides.
+STARVED_SHARDED_TOKENS = 8192
 UTILISATION = 0.5
-# Compiling takes about half a minute, and saves about a tenth of a step.
-COMPILE_REPAID_SECONDS = 300
+# Compiling takes about twenty seconds, and saves about a tenth of a step.
+COMPILE_REPAID_SECONDS = 200
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,9 @@ def make_plan(
             settings.offload,
             savers=savers,
         )
+        if settings.offload != "none" and not machine.card.is_host:
+            pinned = replace(memory, pins=True)
+            memory = pinned if pinned.on_host().total <= (machine.host_bytes or 0) else memory
         plan, once = (_plan(one, work, machine, settings) for one in (memory, replace(memory, reduces_once=True)))
         several_batches = work.step_tokens > plan.budget * machine.devices
         if memory.is_sharded and several_batches and once.fits and once.effort == plan.effort:
@@ -133,10 +138,12 @@ def _plan(memory: MemoryModel, work: Workload, machine: Machine, settings: Compu
     compiles = machine.can_compile and (long_run if settings.torch_compile is None else settings.torch_compile)
 
     full = min(max(int(FULL_SECONDS * tokens_per_second), FULL_TOKENS[0]), FULL_TOKENS[1])
+    moves_weights = not card.is_host and (memory.shards_frozen or (memory.is_sharded and shape.trains_layers))
+    full, starved = (FULL_TOKENS[1], STARVED_SHARDED_TOKENS) if moves_weights else (full, STARVED_TOKENS)
     wanted = min(settings.micro_batch_tokens or full, -(-work.step_tokens // machine.devices))
     if route in (Route.SINGLE, Route.STOCK):
         wanted = min(wanted, work.longest)
     plan = Plan(machine, memory, work.longest, wanted, settings.recompute, compiles)
     without_recomputing = replace(plan, recompute=bool(settings.recompute)).largest_batch(wanted)
-    floor = wanted if settings.micro_batch_tokens else min(wanted, STARVED_TOKENS)
+    floor = wanted if settings.micro_batch_tokens else min(wanted, starved)
     return replace(plan, budget=max(without_recomputing, plan.largest_batch(floor), 1))

@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 from tunewright.doctor import language, outdated_torch
 from tunewright.errors import DeviceError
+from tunewright.hardware.variables import set_torch_variables
 from tunewright.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -12,6 +13,7 @@ logger = logging.getLogger(__name__)
 
 def admit(recipe: Recipe) -> Recipe:
     recipe.check_trainable()
+    set_torch_variables()
     if fault := outdated_torch(version("torch"), language(None)):
         raise DeviceError(fault.cause, fault.remedy)
     for note in recipe.notes:
