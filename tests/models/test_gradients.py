@@ -11,6 +11,7 @@ from tunewright.data.sample import TokenSequence
 from tunewright.devices import open_device
 from tunewright.models.loading import place
 from tunewright.models.scorer import Scorer, candidate_routes
+from tunewright.objectives.base import Scored
 from tunewright.objectives.sft import NextToken
 from tunewright.ops.compiled import compiled_kernels
 from tunewright.planning.shape import Route
@@ -29,7 +30,8 @@ def ours(model, samples, route, budget=10_000, recomputed=0, dtype=torch.float32
     step = [(TokenSequence(np.array(ids, np.int32), np.array(labels) != -100),) for ids, labels in samples]
     total = 0.0
     for batch in cut(objective.groups(step), budget, route):
-        loss = objective.loss(scorer(batch.sequences, recomputed), batch.groups) / objective.weight(step)
+        scored = Scored(batch.groups, scorer(batch.sequences, recomputed), device.upload)
+        loss = objective.sums(scored, None)[0] / objective.weight(step)
         (loss * scale).backward()
         total += loss.item()
     return total, oracle.gradients(model, scale)

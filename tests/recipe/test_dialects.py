@@ -14,7 +14,7 @@ from tunewright.recipe import read_arguments, read_recipe
         ({"resume_lora_training": "False"}, {"create_new_adapter": True}),
         ({"prompt_template": "vicuna", "source_prefix": "Hi"}, {"template": "vicuna", "default_system": "Hi"}),
         ({"sft_packing": True, "cache_path": "c"}, {"packing": True, "tokenized_path": "c"}),
-        ({"stage": "orpo", "orpo_beta": 0.2}, {"stage": "dpo"}),
+        ({"stage": "orpo", "orpo_beta": 0.2}, {"stage": "dpo", "pref_loss": "orpo", "pref_beta": 0.2}),
         ({"image_resolution": 512}, {"image_max_pixels": 262144}),
         ({"image_resolution": 262144}, {"image_max_pixels": 262144}),
         ({"lora_bf16_mode": True}, {"pure_bf16": True}),

@@ -74,7 +74,6 @@ def test_stated_values_carry_over(read, form):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"zero_optimization": {"stage": 3, "offload_optimizer": CPU, "offload_param": {"device": "nvme"}}}, "nvme"),
         ({"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}, "zero_quantized_weights"),
         ({"optimizer": {"type": "Lamb"}}, "Lamb"),
         ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False, "weight_decay": 0.1}}}, "adam_w_mode"),
@@ -89,6 +88,17 @@ def test_what_cannot_be_expressed_is_refused_and_stays_refused(read, fault, conf
     assert named in fault(deepspeed=saved(config))
     recipe = read(deepspeed="ds.json")
     assert read_recipe(recipe.resolved()).refusals == recipe.refusals
+
+
+def test_offload_to_disk_needs_deepspeed_itself(read, fault):
+    config = {"zero_optimization": {"stage": 3, "offload_optimizer": CPU, "offload_param": {"device": "nvme"}}}
+    assert read(deepspeed=config).compute.engine == "deepspeed"
+    assert "nvme" in fault(deepspeed=config, engine="fsdp")
+
+
+def test_a_loss_scale_of_zero_is_dynamic_in_json_text_too(read):
+    compute = read(deepspeed=json.dumps({"fp16": {"loss_scale": 0, "initial_scale_power": 10}})).compute
+    assert (compute.loss_scale, compute.loss_scale_window) == (1024, 2000)
 
 
 def test_the_file_and_the_recipe_must_agree(fault):

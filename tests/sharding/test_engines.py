@@ -80,7 +80,7 @@ def overflow_on_rank_1():
     """In the second step, by a gradient that the scale cannot hold."""
     from tunewright.training.step import Stepper
 
-    def accumulate(self, share, step, real=Stepper.accumulate):
+    def accumulate(self, share, step, baseline, real=Stepper.accumulate):
         def forward(*arguments, real=self.engine.forward):
             log_probs = real(*arguments)
             if step == 1 and os.environ["RANK"] == "1":
@@ -88,7 +88,7 @@ def overflow_on_rank_1():
             return log_probs
 
         with patch.object(self.engine, "forward", forward):
-            return real(self, share, step)
+            return real(self, share, step, baseline)
 
     # DeepSpeed refuses fp16 on a CPU that only emulates it.
     emulated = "deepspeed.accelerator.cpu_accelerator.CPU_Accelerator.is_fp16_supported"

@@ -110,10 +110,10 @@ if os.environ.get("RANK") == "1" and os.environ["TUNEWRIGHT_SHRINKS"] == "0":
     import torch
     from tunewright.training.step import Stepper
 
-    def accumulate(self, share, step, real=Stepper.accumulate):
+    def accumulate(self, share, step, baseline, real=Stepper.accumulate):
         if step == 3:
             raise torch.OutOfMemoryError("another process took it")
-        return real(self, share, step)
+        return real(self, share, step, baseline)
 
     Stepper.accumulate = accumulate
 """

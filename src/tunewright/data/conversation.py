@@ -11,12 +11,20 @@ from tunewright.data.sample import Medium
 Message = dict[str, Any]
 PLACEHOLDER = re.compile("<(image|video)>")
 
+# Why a well-formed pair is dropped. Real data has such pairs, so they are no sign of a file that was misread.
+SAME_ANSWERS = "the two answers are the same"
+SAME_WHEN_CUT = "the two answers are the same as far as cutoff_len"
+EMPTY_SIDE = "one of the two answers is empty"
+NO_PREFERENCE = (SAME_ANSWERS, SAME_WHEN_CUT, EMPTY_SIDE)
+
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None  # each {"type": "function", "function": schema}
     media: tuple[Medium, ...] = ()  # the nth image stands where the nth <image> does, and likewise for <video>
+    rejected: Message | None = None  # a worse answer than the last message
+    desirable: bool = True  # of the last message
 
 
 class UnusableRow(Exception):

@@ -14,7 +14,7 @@ from tunewright.data.cache.store import Ints, TokenStore
 from tunewright.data.cache.tokenizing import Quota, fill_store
 from tunewright.data.cache.workers import worker_count
 from tunewright.data.encoding import encoder_fingerprint, load_encoder
-from tunewright.data.layouts import Layout
+from tunewright.data.layouts import layout_for
 from tunewright.data.media.references import find
 from tunewright.data.report import MOST_KINDS, DatasetReport, counted
 from tunewright.data.sources.files import content_hash
@@ -55,7 +55,7 @@ class Loader:
             quota = Quota(min(filter(None, (self.data.max_samples, entry.num_samples)), default=None), enough=enough)
         else:
             quota = Quota(self.data.max_samples, entry.num_samples, self.seed if entry.num_samples else None)
-        layout = Layout(entry.columns, entry.tags, formatting=entry.formatting, plain_text=self.encoding.stage == "pt")
+        layout = layout_for(self.encoding.stage, entry.columns, entry.tags, entry.formatting)
         folders = self._media_folders(entry)
         with open_source(entry, self.model, streaming=bool(enough)) as source:
 

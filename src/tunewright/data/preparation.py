@@ -10,9 +10,10 @@ from tunewright.data.cache.store import Ints
 from tunewright.data.loading import LoadedDataset, Loader
 from tunewright.data.report import DataReport, counted
 from tunewright.data.samples import PreparedData, Samples
-from tunewright.data.sources.registry import find_entries
+from tunewright.data.sources.registry import Entry, find_entries
 from tunewright.data.tokenized_path import kept_at
-from tunewright.errors import RecipeError
+from tunewright.errors import DataError, RecipeError
+from tunewright.recipe.preference import PAIRED_STAGES, PREFERENCE_STAGES
 from tunewright.recipe.settings import DataSettings, EncodingSettings, ModelSettings, ScheduleSettings
 
 logger = logging.getLogger(__name__)
@@ -49,10 +50,13 @@ def _check(data: DataSettings, schedule: ScheduleSettings) -> None:
 def _prepare(loader: Loader, demand: int | None) -> PreparedData:
     data, encoding = loader.data, loader.encoding
     packing = data.neat_packing or (encoding.stage == "pt" if data.packing is None else data.packing)
+    packing = packing and encoding.stage not in PREFERENCE_STAGES
     # Both lists are resolved first, so that a mistyped name is reported before any tokenizing.
     train_entries, eval_entries = (
         find_entries(names, data.dataset_dir, loader.model) for names in (data.dataset, data.eval_dataset)
     )
+    for name, entry in (train_entries | eval_entries).items():
+        _check_stage(name, entry, encoding.stage)
     enough = None
     if demand is not None:
         spare = int(data.val_size) + data.buffer_size
@@ -91,7 +95,19 @@ def _prepare(loader: Loader, demand: int | None) -> PreparedData:
     if data.val_size:
         rows, held = selection.hold_out(rows, data.val_size, loader.seed)
         evaluation[""] = arranged(stored, held)
-    return PreparedData(arranged(stored, rows), evaluation, report)
+    train = arranged(stored, rows)
+    if encoding.stage == "kto" and len(tags := np.unique(train.desirable)) == 1:
+        logger.warning("Every answer is marked %s, and KTO learns best from both kinds.", str(tags[0]).lower())
+    return PreparedData(train, evaluation, report)
+
+
+def _check_stage(name: str, entry: Entry, stage: str) -> None:
+    stages = PAIRED_STAGES if entry.ranking else ("kto",) if entry.columns.get("kto_tag") else (stage,)
+    if stage not in stages:
+        raise DataError(
+            f"{name!r} in dataset_info.json is preference data, of a kind that stage {stage} cannot train on.",
+            f"Set stage: {' or '.join(stages)}, or choose another data set.",
+        )
 
 
 def _numbered(datasets: Sequence[LoadedDataset]) -> tuple[Samples, list[Ints]]:

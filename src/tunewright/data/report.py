@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
+from tunewright.data.conversation import NO_PREFERENCE
 from tunewright.data.layouts.layout import EMPTY_ANSWER
 from tunewright.data.sources.row import row_name
 from tunewright.errors import DataError
@@ -36,6 +37,10 @@ class FileTally(BaseModel):
     @property
     def dropped(self) -> int:
         return sum(drop.count for drop in self.drops.values())
+
+    @property
+    def faulty(self) -> int:
+        return sum(drop.count for reason, drop in self.drops.items() if reason not in NO_PREFERENCE)
 
     def drop(self, reason: str, count: int, examples: list[tuple[int, int]], detail: str = "") -> None:
         if reason not in self.drops and len(self.drops) >= MOST_KINDS:
@@ -82,7 +87,7 @@ class DatasetReport(BaseModel):
         """Refuses a data set that has lost too much to be what the user meant."""
         for file, tally in self.files.items():
             read = tally.kept + tally.dropped
-            if tally.dropped > TOLERATED_LOSS * read:
+            if tally.faulty > TOLERATED_LOSS * read or (tally.dropped and not self.total("kept")):
                 raise DataError(
                     f"{tally.dropped:,} of {counted(read, 'row')} in {file} cannot be trained on, over a tenth:"
                     + "".join(f"\n  {line}" for line in tally.drop_lines(file)[:4]),

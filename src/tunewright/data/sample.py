@@ -29,6 +29,8 @@ class TokenSequence:
     ids: NDArray[np.int32]
     labelled: NDArray[np.bool_]  # true where the token is predicted from those before it, so never at position 0
     media: tuple[Placed, ...] = ()
+    desirable: bool = True  # false for a rejected answer, and for one that is marked as bad
+    reference: float = 0.0  # the reference model's log-probability of all the labels, where a run has one
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -58,5 +60,6 @@ class TokenSequence:
 
 
 # One unit of the batch size. Its sequences never see each other. There are several when rows are packed, or when
-# a template rewrites earlier turns, so that each turn needs a context of its own.
+# a template rewrites earlier turns, so that each turn needs a context of its own. A pair is (chosen, rejected), and
+# a sample for KTO is (the answer, the same prompt with another row's answer).
 Sample = tuple[TokenSequence, ...]

@@ -2,12 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from tunewright.data.cache.store import Ints, TokenStore, bounds_of
 from tunewright.data.packing import pack
@@ -18,8 +19,11 @@ from tunewright.data.sample import Kind, Sample
 class Samples:
     """Sample i is `sequences[bounds[i]:bounds[i + 1]]`, where sequences are numbered through the stores in turn."""
 
-    def __init__(self, stores: Sequence[TokenStore], sequences: Ints, bounds: Ints) -> None:
-        self.stores, self.sequences, self.bounds = stores, sequences, bounds
+    def __init__(
+        self, stores: Sequence[TokenStore], sequences: Ints, bounds: Ints, references: NDArray[np.float32] | None = None
+    ) -> None:
+        """`references` has an entry for each of `sequences`."""
+        self.stores, self.sequences, self.bounds, self.references = stores, sequences, bounds, references
         self._store_starts = [0, *accumulate(map(len, stores))]
 
     @classmethod
@@ -33,11 +37,14 @@ class Samples:
 
     def __getitem__(self, index: int) -> Sample:
         index = range(len(self))[index]
-        sequences = []
-        for number in self.sequences[self.bounds[index] : self.bounds[index + 1]].tolist():
+        sequences, own = [], slice(self.bounds[index], self.bounds[index + 1])
+        for number in self.sequences[own].tolist():
             store = bisect_right(self._store_starts, number) - 1
             sequences.append(self.stores[store][number - self._store_starts[store]])
-        return tuple(sequences)
+        if self.references is None:
+            return tuple(sequences)
+        values = self.references[own].tolist()
+        return tuple(replace(sequence, reference=value) for sequence, value in zip(sequences, values, strict=True))
 
     def __iter__(self) -> Iterator[Sample]:
         return map(self.__getitem__, range(len(self)))
@@ -58,6 +65,11 @@ class Samples:
         return self._per_sample(np.add, "labels")
 
     @property
+    def desirable(self) -> NDArray[np.bool_]:
+        """Whether each sample's first sequence is."""
+        return _joined(self.stores, "desirable")[self.sequences[self.bounds[:-1]]].astype(np.bool_)
+
+    @property
     def media_kinds(self) -> set[Kind]:
         """In the data sets that these were drawn from."""
         return {kind for store in self.stores for kind in store.summary.media_kinds}
@@ -69,6 +81,9 @@ class Samples:
         digest.update(self.sequences.data)
         digest.update(self.bounds.data)
         return digest.hexdigest()
+
+    def with_references(self, references: NDArray[np.float32]) -> "Samples":
+        return Samples(self.stores, self.sequences, self.bounds, references)
 
     def take(self, indices: Ints) -> "Samples":
         starts = self.bounds[indices]

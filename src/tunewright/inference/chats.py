@@ -13,7 +13,7 @@ from tunewright.data.conversation import Conversation, Message, UnusableRow
 from tunewright.data.encoding import Encoder, load_encoder
 from tunewright.data.encoding.renderer import PROBE
 from tunewright.data.layouts.media import take_media
-from tunewright.data.layouts.messages import TurnReader
+from tunewright.data.layouts.messages import TurnReader, check_order
 from tunewright.data.layouts.tools import read_tools
 from tunewright.data.layouts.values import UnsupportedRow
 from tunewright.data.sample import TokenSequence
@@ -71,6 +71,19 @@ class Chats:
         except UnusableRow as fault:
             raise DataError(f"The conversation cannot be used: {fault}.") from None
         return replace(self.request_for(prompt, sampling), continues_text=isinstance(asked, str))
+
+    def finished(self, messages: Sequence[Mapping[str, Any]]) -> TokenSequence:
+        """The tokens of a conversation in text that ends on an answer, as training has them."""
+        try:
+            check_order(turns := TurnReader({}).read([dict(message) for message in messages]))
+            if take_media(turns, {}):
+                raise UnusableRow("an image or video, which only `predict` scores")
+            [encoded] = self.encoder.encode([Conversation([self._as_text(message) for message in turns])])
+            if isinstance(encoded, UnusableRow):
+                raise encoded
+        except (UnusableRow, UnsupportedRow) as fault:
+            raise DataError(f"The conversation cannot be used: {fault.args[0]}.") from None
+        return encoded.sample[-1]
 
     def request_for(self, prompt: TokenSequence, sampling: Sampling) -> Request:
         inputs = self.encoder.generation_inputs([prompt]) if prompt.media else {}

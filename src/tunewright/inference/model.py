@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 
 from tunewright.data.conversation import Conversation
 from tunewright.devices import Device
+from tunewright.errors import RecipeError
 from tunewright.inference.chats import Chats, Reply, ReplyReader, read_conversation
 from tunewright.inference.engine import Engine, Limits
 from tunewright.inference.request import Sampling
@@ -18,6 +19,7 @@ from tunewright.inference.tool_calls import Tool
 from tunewright.inference.weights import Weights, for_generation
 from tunewright.models.loading import skeleton_of
 from tunewright.models.measure import measure
+from tunewright.models.reward import is_reward_model
 from tunewright.ops.kernels import Kernels
 from tunewright.ops.twin_check import TwinCheck
 from tunewright.planning.precision import choose_precision
@@ -38,6 +40,10 @@ class TunedModel:
         self.chats = chats or Chats(recipe)
         self.sampling = Sampling.of(recipe.generation, samples_if_unset=True)
         weights, dtype = Weights(recipe, self.chats.encoder), inference_dtype(recipe, device)
+        if is_reward_model(weights.config, weights.adapters):
+            raise RecipeError(
+                "This is a reward model, which scores answers and writes none.", "Use `tunewright predict` or `api`."
+            )
         context = context_length(weights.config, recipe)
         runner = fastest_runner(weights.config, context)
         model = for_generation(weights.adapted(weights.base(dtype)), device, dtype)
@@ -48,7 +54,7 @@ class TunedModel:
             prompt_tokens=HOST_PROMPT_TOKENS if device.card.is_host else CARD_PROMPT_TOKENS,
             cache_tokens=int(CACHE_SHARE * device.free_bytes() / (_cached_values(weights.config) * dtype.itemsize)),
         )
-        new_runner = partial(runner, model, device, _kernels(weights.config, device, dtype))
+        new_runner = partial(runner, model, device, prompt_kernels(weights.config, device, dtype))
         self.engine = Engine(new_runner, self.chats.decode, self.chats.encoder.stop_token_ids, limits)
 
     def chat(self, messages: Messages | str, tools: Sequence[Tool] | None = None, **options: Any) -> Reply:
@@ -109,7 +115,7 @@ def _cached_values(config: PreTrainedConfig) -> int:
     return int(2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * width)
 
 
-def _kernels(config: PreTrainedConfig, device: Device, dtype: torch.dtype) -> Kernels:
+def prompt_kernels(config: PreTrainedConfig, device: Device, dtype: torch.dtype) -> Kernels:
     """The device's own attention reads prompts, once it has matched its plain twin."""
     if (fast := device.fast_kernels(dtype).get("attention")) is None:
         return device.plain_kernels()

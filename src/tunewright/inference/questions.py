@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from tunewright.data import Samples, prepare_data
 from tunewright.data.sample import TokenSequence
-from tunewright.errors import RecipeError
+from tunewright.errors import DataError, RecipeError
 from tunewright.inference.chats import uncut
-from tunewright.recipe import Recipe
+from tunewright.recipe import EncodingSettings, Recipe
+from tunewright.recipe.preference import PREFERENCE_STAGES
 
 
 class Question(NamedTuple):
@@ -21,20 +22,36 @@ class Question(NamedTuple):
 
 
 def read_questions(recipe: Recipe) -> list[Question]:
-    """In the order of the data."""
-    if recipe.encoding.stage != "sft":
+    """In the order of the data. Of preference data, the chosen or desirable answers are the references."""
+    stage, whole = recipe.encoding.stage, uncut(recipe.encoding)
+    if stage == "pt":
         raise RecipeError("stage: pt has plain text, with no answers to predict.", "`tunewright eval` scores it.")
+    if stage in PREFERENCE_STAGES:
+        if not recipe.data.val_size:
+            with suppress(DataError):  # such a model may be asked ordinary questions too
+                return [_question(sample[-1]) for sample in read_rows(recipe, whole)]
+        rows = _uncut_rows(recipe, whole.model_copy(update={"stage": stage}))
+        if not rows.desirable.any():
+            raise DataError("No answer in the evaluation data is desirable, so none can be a reference.")
+        return [_question(sample[0]) for sample in rows if sample[0].desirable]
+    return [_question(sample[-1]) for sample in _uncut_rows(recipe, whole)]
+
+
+def read_rows(recipe: Recipe, encoding: EncodingSettings) -> Samples:
+    """The evaluation data, a sample for each row."""
     if not (recipe.data.eval_dataset or recipe.data.val_size):
         raise RecipeError("There is no data to predict.", "Give eval_dataset=NAME_OR_FILE.")
     by_row = {"packing": False, "neat_packing": False, "tokenized_path": None, "eval_on_each_dataset": False}
-    data = recipe.data.model_copy(update=by_row)
-    whole = prepare_data(recipe.model, data, uncut(recipe.encoding), recipe.schedule).evaluation[""]
-    if data.val_size:
-        # Training held its rows out from those that it could fit, so only its own settings draw the same ones.
-        with _quietly():
-            held = prepare_data(recipe.model, data, recipe.encoding, recipe.schedule).evaluation[""]
-        whole = _same_rows(Samples.of_rows(whole.stores), held)
-    return [_question(sample[-1]) for sample in whole]
+    return prepare_data(recipe.model, recipe.data.model_copy(update=by_row), encoding, recipe.schedule).evaluation[""]
+
+
+def _uncut_rows(recipe: Recipe, encoding: EncodingSettings) -> Samples:
+    whole = read_rows(recipe, encoding)
+    if not recipe.data.val_size:
+        return whole
+    # Training held its rows out from those that it could fit, so only its own settings draw the same ones.
+    with _quietly():
+        return _same_rows(Samples.of_rows(whole.stores), read_rows(recipe, recipe.encoding))
 
 
 def _question(sequence: TokenSequence) -> Question:

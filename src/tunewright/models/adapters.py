@@ -24,6 +24,7 @@ from tunewright.models import chatglm, pissa
 from tunewright.models.anatomy import text_config, unwrap
 from tunewright.models.new_tokens import grow_vocabulary, is_tied, vocabulary_layers
 from tunewright.models.positions import save_stretch
+from tunewright.models.reward import ADAPTER_TASK, HEAD, add_reward_head, reward_head
 
 _CHECK_THE_PAIR = "Check that its files are whole, and that it was trained on this model."
 
@@ -57,6 +58,11 @@ def adapter_config(folder: Path, model_config: PreTrainedConfig) -> LoraConfig:
 
 def attach(model: PreTrainedModel, config: LoraConfig, folder: Path) -> PeftModel:
     """The structure of the adapter in `folder`, without its weights."""
+    if config.task_type == ADAPTER_TASK:
+        add_reward_head(model)
+        config.task_type = "CAUSAL_LM"
+    if reward_head(model) is not None:
+        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), HEAD]))
     try:
         return get_peft_model(model, config)
     except (ValueError, IndexError) as error:
@@ -116,6 +122,8 @@ def _rows_needed(model: PreTrainedModel, config: LoraConfig, tensors: dict[str, 
 def load_adapter_weights(model: PeftModel, folder: Path) -> None:
     """Fills the model's adapter from `folder`. PEFT alone only warns when names do not match."""
     saved = adapter_tensors(folder, unwrap(model).config)
+    if (head := reward_head(model)) is not None and PeftConfig.from_pretrained(folder).task_type != ADAPTER_TASK:
+        saved[f"base_model.model.{HEAD}.weight"] = head.weight.detach()  # a language model's adapter brings none
     for parameter in model.parameters():
         if parameter.requires_grad:  # or the saved fp32 values would be rounded on the way in
             parameter.data = parameter.data.to(torch.float32)
@@ -132,6 +140,8 @@ def write_adapter(model: PeftModel, base_name: str, folder: Path, state: dict[st
     """Returns how many weights the folder must hold."""
     config = copy.deepcopy(model.peft_config["default"])
     config.base_model_name_or_path, config.inference_mode = base_name, True  # not this machine's copy of the base
+    if reward_head(model) is not None:
+        config.task_type = ADAPTER_TASK
     if text_config(model).model_type == "glm" and isinstance(config.target_modules, set):
         config.target_modules.discard(chatglm.JOINED)
     # Copies, as a file cannot hold one tensor under two names.

@@ -18,6 +18,7 @@ from tunewright.models.chatglm import tie_joined_adapters
 from tunewright.models.fused import can_fuse
 from tunewright.models.loading import dtype_for_trainable, pretrained_model, random_model, skeleton_of
 from tunewright.models.new_tokens import new_token_ids, require_same_tokens
+from tunewright.models.reward import HEAD, add_reward_head, is_reward_model, mark_as_reward, reward_head
 from tunewright.models.tuning import continued_adapter, trained_whole, tune
 from tunewright.recipe import Recipe
 
@@ -35,6 +36,11 @@ def assemble(
     continued = continued_adapter(tuning, adapters)
     if recipe.model.quantization_bit and tuning.pissa_init and not continued:
         raise RecipeError("pissa_init changes the base weights, which quantization_bit freezes.", "Keep one of them.")
+    judges = recipe.encoding.stage == "rm"
+    if not judges and is_reward_model(config, adapters):
+        raise RecipeError(
+            f"stage: {recipe.encoding.stage} needs a language model, not a reward model.", "Set stage: rm."
+        )
     new_tokens = new_token_ids(recipe.model, encoder.tokenizer, config)
     require_same_tokens(adapters, encoder.tokenizer, new_tokens)
     # Weights that will be trained must not pass through a narrower dtype on their way to fp32.
@@ -45,11 +51,15 @@ def assemble(
     if checkpoint and method != "lora":
         text = (config := copy.deepcopy(config)).get_text_config(decoder=True)
         text.vocab_size = max(text.vocab_size, max(new_tokens, default=0) + 1)
+        if judges:
+            mark_as_reward(config)
         model = pretrained_model(checkpoint, config, dtype)
     else:
         earlier = adapters[:-1] if continued else adapters
         model = base_model(recipe, config, dtype, earlier, trained_whole(tuning, continued, config))
     torch.manual_seed(recipe.schedule.seed)
+    if judges:
+        add_reward_head(model)
     model = tune(model, tuning, continued, encoder.frame_token_ids, new_tokens, resuming=checkpoint is not None)
     if checkpoint and method == "lora":
         load_adapter_weights(model, checkpoint)
@@ -91,4 +101,6 @@ def base_model(
         None, config=model.config, state_dict=model.state_dict(), dtype=dtype, **options
     )
     quantised.generation_config = model.generation_config
+    if (head := reward_head(model)) is not None:
+        quantised.add_module(HEAD, head)
     return quantised

@@ -13,9 +13,10 @@ from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTraine
 
 from tunewright.data.encoding.chatglm import chatglm_generation
 from tunewright.errors import RecipeError
-from tunewright.hub import model_folder
+from tunewright.hub import model_folder, weight_files
 from tunewright.models import chatglm
 from tunewright.models.quantization import require_quantiser
+from tunewright.models.reward import HEAD, add_reward_head, is_reward_config, load_reward_head
 from tunewright.models.vision import model_class
 from tunewright.recipe.settings import ModelSettings, OptimizerSettings
 
@@ -53,7 +54,10 @@ def _is_remote(config: PreTrainedConfig) -> bool:
 
 def random_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     auto: Any = model_class(config)
-    return auto.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=_is_remote(config))
+    model = auto.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=_is_remote(config))
+    if is_reward_config(config):
+        add_reward_head(model)
+    return model
 
 
 def skeleton_of(config: PreTrainedConfig) -> PreTrainedModel:
@@ -74,6 +78,8 @@ def pretrained_model(folder: Path, config: PreTrainedConfig, dtype: torch.dtype,
         else:
             auto: Any = model_class(config)
             model, report = auto.from_pretrained(folder, trust_remote_code=_is_remote(config), **options)
+        if is_reward_config(config) and not load_reward_head(model, weight_files(folder)):
+            report["missing_keys"] = [*report["missing_keys"], f"{HEAD}.weight"]
     except (OSError, EOFError, SafetensorError, UnpicklingError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):  # how torch meets a cut file
             raise

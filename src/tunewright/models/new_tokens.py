@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tunewright.errors import RecipeError
+from tunewright.models.reward import reward_head
 from tunewright.recipe.settings import ModelSettings
 
 
@@ -38,9 +39,10 @@ def require_same_tokens(adapters: Sequence[Path], tokenizer: Any, new: Sequence[
 
 
 def vocabulary_layers(model: PreTrainedModel) -> list[str]:
-    """The names of the embedding and of the head."""
+    """The names of the embedding and of the head, which a reward model does not use."""
     names = {module: name for name, module in model.named_modules()}
-    return [names[layer] for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer]
+    head = model.get_output_embeddings() if reward_head(model) is None else None
+    return [names[layer] for layer in (model.get_input_embeddings(), head) if layer]
 
 
 def is_tied(model: PreTrainedModel) -> bool:

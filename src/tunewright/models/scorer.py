@@ -1,4 +1,4 @@
-"""The one path from token sequences to the log-probability of each label."""
+"""The one path from token sequences to the log-probability of each label, or to a reward for each sequence."""
 
 import re
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ from tunewright.models.fused import FusedDecoder, can_fuse
 from tunewright.models.library import FOREST_ATTENTION, LibraryDecoder
 from tunewright.models.neftune import noisy
 from tunewright.models.rerouting import rerouted
+from tunewright.models.reward import reward_head, rewards, to_judge
 from tunewright.models.vision.attention import use_host_attention
 from tunewright.models.vision.sight import Sight
 from tunewright.models.vision.speedups import can_fuse_language_model
@@ -105,7 +106,9 @@ class Scorer(nn.Module):
             self._sight.prefetch(sequences)
 
     def forward(self, sequences: Sequence[TokenSequence], recomputed_layers: int = 0) -> Tensor:
-        """[label] in fp32, sequence after sequence."""
+        """[label] in fp32, sequence after sequence. A reward model gives [sequence]."""
+        if reward_head(self.model) is not None:
+            sequences = [to_judge(each, getattr(text_config(self.model), "pad_token_id", None)) for each in sequences]
         together = self.route.is_flat or self.route is Route.PADDED
         batches = [sequences] if together else [[sequence] for sequence in sequences]
         scored = [self._score(batch, recomputed_layers) for batch in batches]
@@ -114,7 +117,7 @@ class Scorer(nn.Module):
         return log_probs.requires_grad_() if self._sight and torch.is_grad_enabled() else log_probs
 
     def _score(self, sequences: Sequence[TokenSequence], recomputed_layers: int) -> Tensor:
-        upload, sight, surplus = self.device.upload, self._sight, 0
+        upload, sight, surplus, judge = self.device.upload, self._sight, 0, reward_head(self.model)
         assert sight or not any(sequence.media for sequence in sequences), "this scorer was given no `media`"
         if sight and self.lockstep:
             sequences, surplus = sight.with_every_kind(sequences)
@@ -132,10 +135,11 @@ class Scorer(nn.Module):
         else:
             targets = upload(np.concatenate([each.ids[each.labelled] for each in sequences], dtype=np.int64))
             pixels = sight.padded(sequences) if sight else {}
-            own_head = self.route is Route.STOCK
+            own_head = self.route is Route.STOCK and judge is None
             with self._noise(np.array([[len(sequence)] for sequence in sequences])):
                 states = self._library.on_padded(sequences, pixels, upload, recomputed_layers, own_head)
-        return self._through_head(states, targets, len(targets) - surplus)
+        real = len(targets) - surplus
+        return self._through_head(states, targets, real) if judge is None else rewards(judge, states)[:real]
 
     def _noise(self, lengths: NDArray[np.int64]) -> AbstractContextManager[object]:
         if self.shares_prefixes:

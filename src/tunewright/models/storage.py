@@ -6,12 +6,13 @@ from pathlib import Path
 from peft import PeftModel
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from tunewright.data.encoding import Encoder
 from tunewright.errors import TrainingError
 from tunewright.models.adapters import write_adapter
 from tunewright.models.anatomy import count_parameters
+from tunewright.models.reward import mark_as_reward, reward_head
 
 
 def save_model(
@@ -25,8 +26,7 @@ def save_model(
     if isinstance(model, PeftModel):
         expected = write_adapter(model, base_name, folder, state)
     else:
-        _stop_at(model.generation_config, encoder.stop_token_ids)
-        model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")  # type: ignore[operator]
+        save_whole(model, encoder, folder, 5 * 10**9, state)
         expected = count_parameters(model)
 
     found = 0
@@ -36,6 +36,16 @@ def save_model(
             raise TrainingError(f"The weight {name} is not finite, so nothing was saved.", "Lower learning_rate.")
     if found < expected:
         raise TrainingError(f"Only {found:,} of {expected:,} weights could be read back from {folder}.")
+
+
+def save_whole(
+    model: PreTrainedModel, encoder: Encoder, folder: Path, shard_bytes: int, state: dict[str, Tensor] | None = None
+) -> None:
+    _stop_at(model.generation_config, encoder.stop_token_ids)
+    model.save_pretrained(folder, state_dict=state, max_shard_size=shard_bytes)
+    if reward_head(model) is not None:  # it was saved under the name of its causal class
+        mark_as_reward(model.config)
+        model.config.save_pretrained(folder)
 
 
 def _stop_at(config: GenerationConfig, tokens: Sequence[int]) -> None:

@@ -13,6 +13,7 @@ from tunewright.models import chatglm, pissa
 from tunewright.models.adapters import adapter_config, attach, trained_rows, with_adapter
 from tunewright.models.anatomy import LINEAR_LAYERS, decoder_layers
 from tunewright.models.new_tokens import grow_vocabulary, is_tied, vocabulary_layers
+from tunewright.models.reward import HEAD, reward_head
 from tunewright.models.untrained_tokens import untrained_tokens
 from tunewright.models.vision import frozen_parts, vision_parts
 from tunewright.recipe.settings import TuningSettings
@@ -30,7 +31,7 @@ def tune(
 ) -> nn.Module:
     """Makes the recipe's parts trainable, and the rows of tokens that the model has never seen."""
     if continued:
-        return _continue(model, continued, new_tokens)
+        return _with_head_unused(_continue(model, continued, new_tokens))
     grow_vocabulary(model, max(new_tokens, default=0) + 1)
     if settings.finetuning_type != "lora":
         tune_structure(model, settings, ())
@@ -52,7 +53,22 @@ def tune(
         if not resuming:  # a checkpoint has its own start
             pissa.start(tuned, settings.pissa_iter)
         pissa.remember_start(tuned)
+    return _with_head_unused(tuned)
+
+
+def _with_head_unused(tuned: PeftModel) -> PeftModel:
+    """A classifier has no output head, so it could not load an adapter that has weights for one."""
+    model = tuned.get_base_model()
+    if reward_head(model) is not None and any(weight.requires_grad for weight in _only_in_head(model)):
+        raise RecipeError(
+            "The adapter trains the output head, which a reward model does not use.",
+            "Leave it out of lora_target and additional_target. To merge a loaded one, set create_new_adapter: true.",
+        )
     return tuned
+
+
+def _only_in_head(model: PreTrainedModel) -> set[nn.Parameter]:
+    return set(model.get_output_embeddings().parameters()) - set(model.get_input_embeddings().parameters())
 
 
 def tune_structure(model: PreTrainedModel, settings: TuningSettings, adapters: Sequence[Path]) -> nn.Module:
@@ -105,7 +121,8 @@ def _new_lora_config(model: PreTrainedModel, written: TuningSettings) -> LoraCon
     _require_known("additional_target", settings.additional_target, dict(model.named_modules()))
     whole, vocabulary = list(settings.additional_target), vocabulary_layers(model)
     # Two trained copies of a tied matrix could not be merged into one again.
-    keeps_tie = is_tied(model) and any(_matches(name, whole) for name in vocabulary)
+    judges = reward_head(model) is not None
+    keeps_tie = is_tied(model) and not judges and any(_matches(name, whole) for name in vocabulary)
     whole += [name for name in vocabulary if keeps_tie and not _matches(name, whole)]
     return LoraConfig(
         task_type="CAUSAL_LM",
@@ -113,7 +130,7 @@ def _new_lora_config(model: PreTrainedModel, written: TuningSettings) -> LoraCon
         lora_alpha=int(settings.alpha) if float(settings.alpha).is_integer() else settings.alpha,
         lora_dropout=settings.lora_dropout,
         target_modules=_lora_targets(model, settings) + [chatglm.JOINED] * _joins_qkv(written, model.config),
-        modules_to_save=whole or None,
+        modules_to_save=whole + [HEAD] * judges or None,
         ensure_weight_tying=keeps_tie,
         bias=settings.lora_bias,
         use_rslora=settings.use_rslora,
@@ -174,6 +191,10 @@ def _train_own_weights(model: PreTrainedModel, settings: TuningSettings) -> PreT
             part.requires_grad_(True)
     for part in frozen_parts(model, settings):
         part.requires_grad_(False)
+    if (head := reward_head(model)) is not None:
+        head.requires_grad_(True)
+        for weight in _only_in_head(model):
+            weight.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         keys = "freeze_language_model" if settings.freeze_language_model else "freeze_trainable_layers"
         raise RecipeError(f"{keys}: nothing is left to train.", "Leave some part of the model unfrozen.")

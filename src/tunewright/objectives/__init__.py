@@ -1,19 +1,18 @@
-"""What is minimised. An objective is a data shape and a plain function of per-token log-probabilities."""
+"""What is minimised. An objective is a data shape and a plain function of what the scorer gives."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from tunewright.objectives.base import Objective
+from tunewright.objectives.kto import Kto
+from tunewright.objectives.pairs import DirectPreference, Reward
+from tunewright.objectives.sft import NextToken
+from tunewright.recipe import Recipe
 
-from torch import Tensor
-
-from tunewright.data.sample import Sample
+__all__ = ["Objective", "objective_for"]
 
 
-class Objective(Protocol):
-    def groups(self, samples: Sequence[Sample]) -> list[Sample]:
-        """The sequences of a step, grouped by what must stay in one micro-batch."""
-
-    def weight(self, samples: Sequence[Sample]) -> int:
-        """What a step's summed loss is divided by, so that no split of the step changes the gradient."""
-
-    def loss(self, log_probs: Tensor, groups: Sequence[Sample]) -> Tensor:
-        """A micro-batch's summed loss. `log_probs` has one entry for each label, sequence after sequence."""
+def objective_for(recipe: Recipe) -> Objective:
+    stage, settings = recipe.encoding.stage, recipe.preference
+    if stage == "dpo":
+        return DirectPreference(settings)
+    if stage == "kto":
+        return Kto(settings)
+    return Reward() if stage == "rm" else NextToken()

@@ -3,10 +3,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tunewright.data.sample import Sample
+from tunewright.objectives.base import Objective, Scored
 
 
-class NextToken:
+class NextToken(Objective):
     """The mean negative log-likelihood of a step's labelled tokens: supervised tuning and pre-training alike."""
+
+    figures, predicts_tokens, dropout = ("loss",), True, True
 
     def groups(self, samples: Sequence[Sample]) -> list[Sample]:
         return [(sequence,) for sample in samples for sequence in sample if sequence.labelled.any()]
@@ -14,5 +17,5 @@ class NextToken:
     def weight(self, samples: Sequence[Sample]) -> int:
         return sum(int(sequence.labelled.sum()) for sample in samples for sequence in sample)
 
-    def loss(self, log_probs: Tensor, groups: Sequence[Sample]) -> Tensor:
-        return -log_probs.sum()
+    def sums(self, batch: Scored, baseline: Tensor) -> Tensor:
+        return -batch.scores.sum(0, keepdim=True)

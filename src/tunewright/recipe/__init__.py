@@ -1,5 +1,6 @@
 """Typed settings, read from the recipes and commands of LLaMA-Factory and FastChat."""
 
+from tunewright.recipe.preference import PreferenceSettings
 from tunewright.recipe.reader import read_arguments, read_recipe
 from tunewright.recipe.settings import (
     ComputeSettings,
@@ -21,6 +22,7 @@ __all__ = [
     "ModelSettings",
     "OptimizerSettings",
     "OutputSettings",
+    "PreferenceSettings",
     "Recipe",
     "Refusal",
     "ScheduleSettings",

@@ -91,7 +91,8 @@ LOOKALIKES = {
 
 # Values of honoured keys.
 REFUSED_VALUES = {
-    "stage": dict.fromkeys(("dpo", "kto", "rm", "ppo"), "only the stages sft and pt are supported"),
+    "stage": {"ppo": "PPO is not supported; learn from preferences with stage dpo, kto or rm"},
+    "pref_loss": {"kto_pair": "for KTO, use stage: kto"},
     "finetuning_type": {"oft": "OFT is not supported; use lora, freeze or full"},
     "precision": {"fp8": "fp8 is not supported; use bf16"},
     "lr_scheduler_type": dict.fromkeys(
@@ -120,6 +121,7 @@ REFUSED = (
         "label_smoothing_factor": 0, "moe_aux_loss_coef": 0, "use_dft_loss": False, "use_asft_loss": False,
         "use_eaft_loss": False, "ignore_pad_token_for_loss": True,
     }),
+    Group("the losses on pairs are those of pref_loss", {"pref_bco_weight": 0, "ld_alpha": None}),
     Group("LoRA+ has no separate rate for embeddings", {"loraplus_lr_embedding": 1e-6}),
     Group("changing the model's architecture is not supported", {
         "shift_attn": False, "mixture_of_depths": None, "use_llama_pro": False,
@@ -216,10 +218,8 @@ NO_EFFECT = (
         "sglang_maxlen": 4096, "sglang_mem_fraction": 0.7, "sglang_tp_size": -1, "sglang_config": None,
         "sglang_lora_backend": "triton",
     }),
-    Group("It belongs to the stages dpo, kto, rm and ppo.", {
-        "pref_beta": 0.1, "pref_loss": "sigmoid", "pref_ftx": 0, "pref_bco_weight": 0, "dpo_label_smoothing": 0,
-        "simpo_gamma": 0.5, "ld_alpha": None, "kto_chosen_weight": 1, "kto_rejected_weight": 1, "ref_model": None,
-        "ref_model_adapters": None, "ref_model_quantization_bit": None, "reward_model": None,
+    Group("It belongs to the stage ppo.", {
+        "reward_model": None,
         "reward_model_adapters": None, "reward_model_quantization_bit": None, "reward_model_type": "lora",
         "ppo_buffer_size": 1, "ppo_epochs": 4, "ppo_target": 6, "ppo_score_norm": False, "ppo_whiten_rewards": False,
     }),

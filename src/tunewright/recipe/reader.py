@@ -53,13 +53,12 @@ def _finish(draft: Draft) -> Recipe:
     _read_trackers(draft)
     _settle_implied(draft)
     sections = _build_sections(draft)
-    for section in sections.values():
-        draft.ignored += [
-            draft.name(key) for key in section.idle_keys() if getattr(section, key) != FIELDS[key].default
-        ]
+    recipe = Recipe.model_validate({**sections, "refusals": draft.refusals})
+    values = {key: value for section in sections.values() for key, value in section}
+    draft.ignored += [draft.name(key) for key in recipe.idle_keys() if values[key] != FIELDS[key].default]
     if draft.ignored:
         draft.notes.append(f"These have no effect here: {', '.join(dict.fromkeys(draft.ignored))}.")
-    return Recipe.model_validate({**sections, "notes": draft.notes, "refusals": draft.refusals})
+    return recipe.model_copy(update={"notes": tuple(draft.notes)})
 
 
 def _read_trackers(draft: Draft) -> None:

@@ -29,6 +29,10 @@ def as_switch(value: Any) -> bool | None:
     return False if word in ("false", "f", "no", "n", "off", "0") else None
 
 
+def bits_as_a_number(bits: Any) -> Any:
+    return {"4": 4, "8": 8, "none": None}.get(str(bits).lower(), bits)
+
+
 def split_list(value: Any) -> Any:
     """The items of `a, b` or `[a, b]`. Items of a real list stay whole, so that a path may hold a comma."""
     if isinstance(value, str):

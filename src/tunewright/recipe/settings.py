@@ -9,6 +9,7 @@ from pydantic import SecretStr, ValidationInfo, field_validator, model_validator
 from tunewright.errors import RecipeError
 from tunewright.recipe.documents import write_yaml
 from tunewright.recipe.inference import ExportSettings, GenerationSettings
+from tunewright.recipe.preference import PREFERENCE_STAGES, PreferenceSettings
 from tunewright.recipe.schedules import ScheduleName, checked_arguments
 from tunewright.recipe.section import (
     CountOrFraction,
@@ -19,6 +20,7 @@ from tunewright.recipe.section import (
     OptionalPath,
     Section,
     Weights,
+    bits_as_a_number,
     setting,
 )
 
@@ -46,7 +48,7 @@ class ModelSettings(Section):
     @field_validator("quantization_bit", mode="before")
     @classmethod
     def _bits_as_a_number(cls, bits: Any) -> Any:
-        return {"4": 4, "8": 8, "none": None}.get(str(bits).lower(), bits)
+        return bits_as_a_number(bits)
 
     def idle_keys(self) -> list[str]:
         return [] if self.quantization_bit == 4 else ["quantization_type", "double_quantization"]
@@ -131,7 +133,9 @@ class DataSettings(Section):
 
 
 class EncodingSettings(Section):
-    stage: Literal["pt", "sft"] = setting("sft", "Learn plain text (`pt`) or the answers in conversations (`sft`).")
+    stage: Literal["pt", "sft", "dpo", "kto", "rm"] = setting(
+        "sft", "Learn plain text, answers, pairs of answers, answers marked good or bad, or a reward from pairs."
+    )
     template: str | None = setting(None, "Name of a chat template. Unset: the model's own.")
     cutoff_len: int = setting(2048, "Most tokens in a sample, prompt and answer together.", ge=2)
     train_on_prompt: bool = setting(False, "Put the loss on prompts as well as answers.")
@@ -303,6 +307,7 @@ class Recipe(Section):
     tuning: TuningSettings = TuningSettings()
     data: DataSettings = DataSettings()
     encoding: EncodingSettings = EncodingSettings()
+    preference: PreferenceSettings = PreferenceSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     compute: ComputeSettings = ComputeSettings()
@@ -315,6 +320,15 @@ class Recipe(Section):
     def __eq__(self, other: object) -> bool:
         """Recipes are equal when they ask for the same job; notes and secrets do not count."""
         return isinstance(other, Recipe) and self.resolved() == other.resolved()
+
+    def idle_keys(self) -> list[str]:
+        stage = self.encoding.stage
+        idle = [key for name in SECTIONS for key in getattr(self, name).idle_keys()]
+        idle += [key for key in PreferenceSettings.model_fields if key not in self.preference.keys_in_use(stage)]
+        if stage in PREFERENCE_STAGES:
+            idle += ["lora_dropout", "neftune_noise_alpha", "compute_accuracy", "neat_packing"]
+            idle += ["packing"] * bool(self.data.packing and not self.data.neat_packing)
+        return idle
 
     def check_trainable(self) -> None:
         """Raises one error that names everything between this recipe and a training run."""

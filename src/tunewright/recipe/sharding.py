@@ -24,6 +24,7 @@ STOCK_FILES = {
 }
 _STAGES = {"0": "none", "1": "zero2", "2": "zero2", "3": "zero3"}
 # What moves, its switch in old files, our name for it, and the stages that can.
+_LOSS_SCALE_KEYS = ("loss_scale", "initial_scale_power", "loss_scale_window")
 _OFFLOADS = (("optimizer", "cpu_offload", "optimizer", "123"), ("param", "cpu_offload_param", "all", "3"))
 _STATED_KEYS = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -179,12 +180,14 @@ class _DeepSpeedFile:
 
     def _loss_scale(self) -> None:
         values, stated = self.draft.values, self.stated
-        if fixed := stated.get("fp16.loss_scale"):
+        # In a file that is given as JSON text, numbers are text too.
+        fixed, power, window = (stated.get(f"fp16.{key}") for key in _LOSS_SCALE_KEYS)
+        if fixed and not same(fixed, 0):
             values.setdefault("loss_scale", fixed)
             values.setdefault("loss_scale_window", 0)
-        if isinstance(power := stated.get("fp16.initial_scale_power"), int) and 0 <= power < 64:
-            values.setdefault("loss_scale", 2**power)
-        if window := stated.get("fp16.loss_scale_window"):
+        if str(power) in map(str, range(64)):
+            values.setdefault("loss_scale", 2 ** int(str(power)))
+        if window and not same(window, 0):
             values.setdefault("loss_scale_window", window)
 
     def _optimizer(self) -> None:

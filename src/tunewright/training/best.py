@@ -4,25 +4,27 @@ import statistics
 from collections.abc import Collection
 
 from tunewright.errors import RecipeError
+from tunewright.objectives import Objective
 from tunewright.recipe.settings import OutputSettings
 from tunewright.training.history import History
 
-KINDS = ("loss", "perplexity", "accuracy")
-
 
 class Judge:
-    def __init__(self, settings: OutputSettings, sets: Collection[str]) -> None:
+    def __init__(self, settings: OutputSettings, sets: Collection[str], objective: Objective) -> None:
         """With several evaluation sets, a metric that names none of them is their mean."""
         self.active = bool(settings.load_best_model_at_end or settings.early_stopping_steps)
         self._patience = settings.early_stopping_steps
         wanted = settings.metric_for_best_model.removeprefix("eval_")
-        known = {f"{name}_{kind}": [f"eval_{name}_{kind}"] for name in sets if name for kind in KINDS}
-        known |= {kind: ["_".join(filter(None, ["eval", name, kind])) for name in sets] for kind in KINDS}
+        kinds = [*objective.report(dict.fromkeys(objective.figures, 1.0))]
+        kinds += ["perplexity", "accuracy"] * objective.predicts_tokens
+        known = {f"{name}_{kind}": [f"eval_{name}_{kind}"] for name in sets if name for kind in kinds}
+        known |= {kind: ["_".join(filter(None, ["eval", name, kind])) for name in sets] for kind in kinds}
         if self.active and wanted not in known:
             raise RecipeError(f"metric_for_best_model: there is no {wanted}.", f"Use one of {', '.join(known)}.")
         self._metrics = known[wanted] if self.active else []
         self.needs_accuracy = self.active and wanted.endswith("accuracy")
-        greater = self.needs_accuracy if settings.greater_is_better is None else settings.greater_is_better
+        by_name = not wanted.endswith(("loss", "perplexity"))
+        greater = by_name if settings.greater_is_better is None else settings.greater_is_better
         self._pick = max if greater else min
 
     def best_step(self, history: History) -> int | None:

@@ -13,8 +13,8 @@ from tunewright.training.run_folder import RunFolder, RunRecord, Stored, read_st
 
 logger = logging.getLogger(__name__)
 
-MANIFEST = "checkpoint.json"
-NOT_THE_MODEL = (MANIFEST, "trainer_state.json", "optimizer*", "deepspeed", "zero_to_fp32.py")
+MANIFEST, REFERENCES = "checkpoint.json", "reference_log_probs.safetensors"
+NOT_THE_MODEL = (MANIFEST, REFERENCES, "trainer_state.json", "optimizer*", "deepspeed", "zero_to_fp32.py")
 
 
 class Manifest(Stored):

@@ -1,4 +1,4 @@
-"""Loss, perplexity and token accuracy on held-out samples, reduced batch by batch."""
+"""The objective's figures on held-out samples, reduced batch by batch."""
 
 import math
 import time
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tunewright.data import Samples
@@ -17,41 +17,52 @@ WINDOW = 256  # samples for each rank that are sorted into micro-batches togethe
 LARGEST_EXPONENT = 700
 
 
-@torch.no_grad()
+def windows_over(samples: Samples, ranks: int) -> list[NDArray[np.int64]]:
+    return np.split(np.arange(len(samples)), range(WINDOW * ranks, len(samples), WINDOW * ranks))
+
+
 def evaluate(stepper: Stepper, sets: Mapping[str, Samples], accuracy: bool) -> dict[str, float]:
-    scorer, metrics = stepper.engine.scorer, {}
-    scorer.eval()
-    for name, samples in sets.items():
-        started, sums = time.monotonic(), np.zeros(4)
-        size = WINDOW * stepper.engine.group.size
-        for indices in np.split(np.arange(len(samples)), range(size, len(samples), size)):
-            share = stepper.share(samples, indices)
-            sums += stepper.engine.group.sum(stepper.within_memory(partial(_sums, stepper, share, accuracy))).tolist()
-        (loss, hits, weight, batches), seconds = sums.tolist(), time.monotonic() - started
-        if not math.isfinite(loss):
-            raise TrainingError(f"The evaluation loss is {loss}.", "Lower learning_rate, or set precision=fp32.")
-        found = {
-            "loss": loss / weight,
-            "perplexity": math.exp(min(loss / weight, LARGEST_EXPONENT)),
-            **({"accuracy": hits / weight} if accuracy else {}),
-            "runtime": seconds,
-            "samples_per_second": len(samples) / seconds,
-            "steps_per_second": batches / seconds,
-        }
-        metrics |= {"_".join(filter(None, ["eval", name, key])): value for key, value in found.items()}
-    scorer.train()
+    """With `accuracy`, an objective that predicts tokens also reports how many it got exactly."""
+    metrics: dict[str, float] = {}
+    with stepper.evaluating():
+        for name, samples in sets.items():
+            found = _evaluate(stepper, samples, accuracy and stepper.objective.predicts_tokens)
+            metrics |= {"_".join(filter(None, ["eval", name, key])): value for key, value in found.items()}
     return metrics
 
 
-def _sums(stepper: Stepper, share: Share, accuracy: bool) -> Tensor:
-    """Loss, labels predicted exactly, the loss's divisor, and micro-batches."""
-    scorer = stepper.engine.scorer
-    sums = torch.zeros(4, device=scorer.device.torch_device)
-    sums[2] = stepper.objective.weight(share.samples)
-    for batch, counts, _ in stepper.micro_batches(share):
-        scorer.hits = hits = [] if accuracy else None
-        loss = stepper.summed_loss(batch)
+def _evaluate(stepper: Stepper, samples: Samples, accuracy: bool) -> dict[str, float]:
+    objective, group, started = stepper.objective, stepper.engine.group, time.monotonic()
+    windows, sums = windows_over(samples, group.size), np.zeros(3 + len(objective.figures))
+    baseline = stepper.baseline(stepper.share(samples, indices) for indices in windows)
+    for indices in windows:
+        work = partial(_sums, stepper, stepper.share(samples, indices), baseline, accuracy)
+        sums += group.sum(stepper.within_memory(work)).tolist()
+    (weight, batches, hits, *figures), seconds = sums.tolist(), time.monotonic() - started
+    found = objective.report({name: value / weight for name, value in zip(objective.figures, figures, strict=True)})
+    if not math.isfinite(loss := found["loss"]):
+        raise TrainingError(f"The evaluation loss is {loss}.", "Lower learning_rate, or set precision=fp32.")
+    if objective.predicts_tokens:
+        found["perplexity"] = math.exp(min(loss, LARGEST_EXPONENT))
+    return found | {
+        **({"accuracy": hits / weight} if accuracy else {}),
+        "runtime": seconds,
+        "samples_per_second": len(samples) / seconds,
+        "steps_per_second": batches / seconds,
+    }
+
+
+def _sums(stepper: Stepper, share: Share, baseline: Tensor, accuracy: bool) -> Tensor:
+    """The figures' divisor, micro-batches, labels predicted exactly, and the figures."""
+    scorer, objective = stepper.engine.scorer, stepper.objective
+    sums = stepper.zeros(3 + len(objective.figures))
+    sums[0] = objective.weight(share.samples)
+    for batch, counts, _ in stepper.micro_batches(share, objective.groups):
+        scorer.hits = hits = list[Tensor]() if accuracy else None
+        figures = objective.sums(stepper.score(batch), baseline)
         if counts:
-            sums += torch.stack([loss, sum(hits or [], loss * 0), loss * 0, loss * 0 + 1])
+            sums[1] += 1
+            sums[2] += sum(hits or [])
+            sums[3:] += figures
     scorer.hits = None
     return sums

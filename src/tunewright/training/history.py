@@ -10,8 +10,9 @@ class History(BaseModel):
     samples: int = 0
     tokens: int = 0  # real tokens: no padding, and a shared prefix counts for each sample that has it
     seconds: float = 0.0
+    reference_seconds: float = 0.0  # apart from the steps', which say how long the rest will take
     loss_sum: float = 0.0
-    unlogged_losses: list[float] = []
+    unlogged: list[list[float]] = []  # the objective's figures, for each step
     entries: list[dict[str, Any]] = []  # transformers' `log_history`
 
     def evaluations(self, metric: str) -> dict[int, float]:

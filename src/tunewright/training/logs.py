@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 TRAINER_LOG, BOARD = "trainer_log.jsonl", "runs"
 NOT_METRICS = ("step", "elapsed_seconds")
+PLOTTED = ("loss", "accuracy", "rewards/accuracies", "rewards/chosen", "rewards/margins")
 _RESPELLED = (*NOT_METRICS, "learning_rate", "num_input_tokens_seen")  # trainer_log.jsonl has its own names for these
 
 
@@ -56,6 +57,7 @@ class LiveLogs:
             "current_steps": step,
             "total_steps": self._steps,
             **{name: value for name, value in entry.items() if not name.startswith(("train_", "total_", *_RESPELLED))},
+            "accuracy": entry.get("accuracy", entry.get("rewards/accuracies")),
             "lr": entry.get("learning_rate"),
             "epoch": entry["epoch"],
             "percentage": round(100 * step / self._steps, 2),
@@ -111,7 +113,7 @@ def write_results(folder: Path, results: Mapping[str, Mapping[str, float]]) -> N
 def plot_losses(folder: Path, history: History) -> None:
     from matplotlib.figure import Figure
 
-    for name in {name for entry in history.entries for name in entry if name.endswith("loss")} - {"train_loss"}:
+    for name in {name for entry in history.entries for name in entry if name.endswith(PLOTTED)} - {"train_loss"}:
         steps, values = zip(*((entry["step"], entry[name]) for entry in history.entries if name in entry), strict=True)
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.add_subplot(xlabel="step")

@@ -41,7 +41,7 @@ class Loop:
     saved: SavedRun
     observer: Observer
     history: History
-    _unread: list[Tensor] = field(default_factory=list)  # [loss, gradient norm] of each step
+    _unread: list[Tensor] = field(default_factory=list)  # the gradient's norm and the objective's figures, by step
     _norm: float = math.nan
     _overflows: int = 0
 
@@ -57,22 +57,16 @@ class Loop:
 
         stop, over = threading.Event(), history.step >= order.steps or self.judge.out_of_patience(history)
         with handling_stops(stop.set):
-            upcoming = self._fetch(history.step)
+            upcoming = self.stepper.ahead(self.data.train, order.indices(history.step))
             while not over:
-                share, upcoming = upcoming, self._fetch(history.step + 1)
+                share, upcoming = upcoming, self.stepper.ahead(self.data.train, order.indices(history.step + 1))
                 self._step(share)
                 over = self._after_step(stopping=any(self.stepper.engine.group.gather(stop.is_set())[0]))
             self._finish()
 
-    def _fetch(self, step: int) -> Share:
-        """A step ahead, so that its images are decoded while the device works."""
-        share = self.stepper.share(self.data.train, self.order.indices(step))
-        self.stepper.engine.scorer.prefetch([sequence for sample in share.samples for sequence in sample])
-        return share
-
     def _step(self, share: Share) -> None:
         history, indices = self.history, share.indices
-        self._unread.append(torch.stack(self.stepper.train(share, history.step)))
+        self._unread.append(self.stepper.train(share, history.step))
         history.step += 1
         history.samples += len(indices)
         history.tokens += int(self.data.train.tokens[indices].sum())
@@ -110,10 +104,11 @@ class Loop:
 
     def _read(self) -> None:
         history = self.history
-        for step, (loss, norm) in enumerate(torch.stack(self._unread).tolist(), history.step - len(self._unread) + 1):
+        first = history.step - len(self._unread) + 1
+        for step, (norm, loss, *others) in enumerate(torch.stack(self._unread).tolist(), first):
             self._check(step, loss, norm)
             history.loss_sum += loss
-            history.unlogged_losses.append(loss)
+            history.unlogged.append([loss, *others])
         self._unread.clear()
         self._last_read = time.monotonic()
         self.saved.begin(history)
@@ -144,8 +139,9 @@ class Loop:
     def _log_losses(self) -> None:
         history = self.history
         norm = {"grad_norm": self._norm} if math.isfinite(self._norm) else {}  # none for a step that fp16 skipped
-        loss, history.unlogged_losses = statistics.fmean(history.unlogged_losses), []
-        self._log({"loss": loss, **norm, "learning_rate": self.stepper.engine.rate(history.step - 1)})
+        objective, means = self.stepper.objective, map(statistics.fmean, zip(*history.unlogged, strict=True))
+        figures, history.unlogged = objective.report(dict(zip(objective.figures, means, strict=True))), []
+        self._log({**figures, **norm, "learning_rate": self.stepper.engine.rate(history.step - 1)})
 
     def _log(self, metrics: dict[str, Any]) -> None:
         history = self.history
@@ -162,7 +158,7 @@ class Loop:
     def _finish(self) -> None:
         history, shape = self.history, self.stepper.plan.memory.shape
         self.saved.begin(history)
-        seconds = self._seconds()
+        seconds = self._seconds() + history.reference_seconds
         train = {
             "train_loss": history.loss_sum / history.step,
             "train_runtime": seconds,

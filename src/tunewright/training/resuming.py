@@ -6,6 +6,7 @@ from typing import Any
 
 from tunewright.errors import RecipeError
 from tunewright.recipe import Recipe
+from tunewright.recipe.preference import PREFERENCE_STAGES
 from tunewright.recipe.settings import SECRET_KEYS
 from tunewright.training.checkpoint import Checkpoint, latest_checkpoint, named_checkpoint
 from tunewright.training.order import Order
@@ -36,6 +37,11 @@ def find_run(recipe: Recipe, data_fingerprint: str, order: Order) -> tuple[RunFo
                 f"resume_from_checkpoint: {named.path} is past the last step, {order.steps}.",
                 "Raise max_steps or num_train_epochs.",
             )
+        if named.manifest.learns.get("stage") != learns.get("stage") and recipe.encoding.stage in PREFERENCE_STAGES:
+            raise RecipeError(
+                f"resume_from_checkpoint: {named.path} was trained in another stage than {recipe.encoding.stage}.",
+                "To start from its weights, give it as adapter_name_or_path (a whole model: model_name_or_path).",
+            )
         if named.manifest.learns.get("optim") != learns.get("optim"):
             raise RecipeError(f"optim: {named.path} holds another optimizer's state.", "Resume with that optimizer.")
     elif named:
@@ -47,9 +53,13 @@ def find_run(recipe: Recipe, data_fingerprint: str, order: Order) -> tuple[RunFo
 
 def _what_is_learned(recipe: Recipe, data_fingerprint: str, order: Order) -> dict[str, Any]:
     """Settings left at their defaults are left out, so that a release that adds one still resumes older runs."""
-    model = recipe.model.model_name_or_path
+    preference, stage = recipe.preference, recipe.encoding.stage
+    if preference.ref_model:
+        preference = preference.model_copy(update={"ref_model": _whole_path(preference.ref_model)})
     return {
-        "model_name_or_path": str(Path(model).resolve()) if Path(model).is_dir() else model,
+        "model_name_or_path": _whole_path(recipe.model.model_name_or_path),
+        **recipe.encoding.model_dump(include={"stage"}, exclude_defaults=True),
+        **preference.model_dump(mode="json", include=preference.keys_in_use(stage), exclude_defaults=True),
         **recipe.model.model_dump(mode="json", exclude=_WHERE_FROM, exclude_defaults=True),
         **recipe.tuning.model_dump(mode="json", exclude_defaults=True),
         **recipe.optimizer.model_dump(mode="json", exclude_defaults=True),
@@ -60,3 +70,7 @@ def _what_is_learned(recipe: Recipe, data_fingerprint: str, order: Order) -> dic
         "samples per step": order.samples_per_step,
         "steps": order.steps,
     }
+
+
+def _whole_path(model: str) -> str:
+    return str(Path(model).resolve()) if Path(model).is_dir() else model

@@ -22,6 +22,7 @@ from tunewright.training.engines import Engine
 from tunewright.training.history import History
 from tunewright.training.logs import BOARD, TRAINER_LOG, LiveLogs, plot_losses, write_results, write_state
 from tunewright.training.order import Order
+from tunewright.training.references import References
 from tunewright.training.run_folder import RunFolder
 
 RECIPE = "training_args.yaml"
@@ -51,6 +52,7 @@ class SavedRun:
     origin: Checkpoint | None
     engine: Engine
     write_model: Callable[[Path, dict[str, Tensor] | None], None]
+    references: References
     _logs: LiveLogs | None = None
 
     def begin(self, history: History) -> None:
@@ -81,6 +83,7 @@ class SavedRun:
                 (draft := publishing.enter_context(self.folder.staged()) / name).mkdir()
                 self.write_model(draft, weights)
                 write_state(draft, history, self.order, None)
+                self.references.save(draft)
                 return draft
 
             draft = group.from_lead(start)

@@ -13,8 +13,9 @@ from tunewright.data.encoding import decode_pieces
 from tunewright.data.encoding.vocabulary import shared_length
 from tunewright.data.media.references import shown
 from tunewright.data.report import DatasetReport
-from tunewright.data.sample import TokenSequence
+from tunewright.data.sample import Sample, TokenSequence
 from tunewright.errors import RecipeError
+from tunewright.recipe.preference import PAIRED_STAGES
 from tunewright.recipe.settings import Recipe
 
 IGNORED_LABEL = -100
@@ -60,7 +61,7 @@ def inspect_data(recipe: Recipe, dump: Path | None) -> DataOverview:
     splits |= {f"eval {name}".strip(): samples for name, samples in prepared.evaluation.items()}
     samples = next(iter(splits.values()))
     if dump:
-        _dump(samples, dump, prepared.report.datasets)
+        _dump(samples, dump, prepared.report.datasets, recipe.encoding.stage)
     return DataOverview(
         datasets=prepared.report.datasets,
         splits=[
@@ -74,7 +75,7 @@ def inspect_data(recipe: Recipe, dump: Path | None) -> DataOverview:
     )
 
 
-def _dump(samples: Samples, path: Path, datasets: list[DatasetReport]) -> None:
+def _dump(samples: Samples, path: Path, datasets: list[DatasetReport], stage: str) -> None:
     sources = {Path(file).resolve() for dataset in datasets for file in dataset.files}
     if path.resolve() in sources:
         raise RecipeError(f"--dump {path} would overwrite the data itself.", "Choose another file.")
@@ -83,12 +84,19 @@ def _dump(samples: Samples, path: Path, datasets: list[DatasetReport]) -> None:
         with path.open("w", encoding="ascii") as file:
             grouped = len(samples.sequences) > len(samples)
             for index, sample in enumerate(samples):
-                for sequence in sample:
+                for role, sequence in zip(_roles(sample, stage), sample, strict=True):
                     labels = np.where(sequence.labelled, sequence.ids, IGNORED_LABEL)
                     record = {"input_ids": sequence.ids.tolist(), "labels": labels.tolist()}
+                    record |= {"role": role} if role else {}
                     file.write(json.dumps(record | {"sample": index} if grouped else record) + "\n")
     except OSError as error:
         raise RecipeError(f"--dump {path} cannot be written: {error.strerror}.", "Choose another file.") from None
+
+
+def _roles(sample: Sample, stage: str) -> list[str]:
+    if stage == "kto":
+        return ["desirable" if sample[0].desirable else "undesirable", "mismatched"]
+    return ["chosen", "rejected"] if stage in PAIRED_STAGES else [""] * len(sample)
 
 
 def _histogram(tokens: np.ndarray) -> list[Bar]:
@@ -122,8 +130,9 @@ def _examples(samples: Samples, recipe: Recipe) -> list[Example]:
     chosen: dict[str, TokenSequence] = {}
     for index in np.linspace(0, len(samples) - 1, EXAMPLES).astype(int).tolist():
         sample = samples[index]
-        part = f", first of {len(sample)} sequences" if len(sample) > 1 else ""
-        chosen[f"Sample {index + 1:,}{part}"] = sample[0]
+        roles = [f", {role}" for role in _roles(sample, recipe.encoding.stage) if role not in ("", "mismatched")]
+        parts = roles or [f", first of {len(sample)} sequences" if len(sample) > 1 else ""]
+        chosen |= {f"Sample {index + 1:,}{part}": sequence for part, sequence in zip(parts, sample, strict=False)}
     # One call, because it loads the tokenizer.
     ids = np.concatenate([sequence.ids for sequence in chosen.values()]).tolist()
     pieces = iter(decode_pieces(recipe.model, recipe.encoding, ids))

@@ -20,7 +20,8 @@ from tunewright.inference.model import PRECISIONS, context_length
 from tunewright.inference.weights import Weights
 from tunewright.models.anatomy import count_parameters
 from tunewright.models.loading import load_config, pretrained_model, skeleton_of
-from tunewright.models.storage import _stop_at
+from tunewright.models.reward import is_reward_model
+from tunewright.models.storage import save_whole
 from tunewright.recipe import ComputeSettings, EncodingSettings, ModelSettings, Recipe
 
 if TYPE_CHECKING:
@@ -47,6 +48,9 @@ def export(recipe: Recipe) -> ExportResult:
         raise RecipeError("export_dir is missing.", "Give a new or empty folder for the merged model.")
     encoder = load_encoder(recipe.model, recipe.encoding)
     weights = Weights(recipe.model_copy(update={"compute": ComputeSettings(use_cpu=True)}), encoder)
+    judges = is_reward_model(weights.config, weights.adapters)
+    if judges and is_gguf:
+        raise RecipeError("export_format: gguf has no place for a reward model's score.", "Remove the key.")
     gguf = _gguf_file(weights, encoder) if is_gguf else None
     destination = Destination(path, [model_folder(recipe.model, weights=True), *weights.adapters])
 
@@ -74,7 +78,9 @@ def export(recipe: Recipe) -> ExportResult:
         shared = base.shape[1]  # an adapter may add tokens
         drift = Drift.of(base, tuned[:, :shared], exact_logits(model, inputs)[:, :shared])
         drift.require_small(dtype)
-        (result / "Modelfile").write_text(modelfile(encoder, f"./{source}" if gguf else ".", context), encoding="utf-8")
+        if not judges:
+            text = modelfile(encoder, f"./{source}" if gguf else ".", context)
+            (result / "Modelfile").write_text(text, encoding="utf-8")
         files = sorted(file.name for file in result.iterdir())
         del model
     if weights.adapters and not drift.effect:
@@ -101,8 +107,7 @@ def _export_dtype(recipe: Recipe, stored: torch.dtype) -> torch.dtype:
 
 
 def _saved_and_reloaded(model: PreTrainedModel, encoder: Encoder, recipe: Recipe, folder: Path) -> PreTrainedModel:
-    _stop_at(model.generation_config, encoder.stop_token_ids)
-    model.save_pretrained(folder, max_shard_size=int(recipe.export.export_size * 1e9))
+    save_whole(model, encoder, folder, int(recipe.export.export_size * 1e9))
     encoder.save(folder)
 
     saved = ModelSettings(model_name_or_path=str(folder), trust_remote_code=recipe.model.trust_remote_code)

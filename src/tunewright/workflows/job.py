@@ -1,6 +1,8 @@
 """One rank's part in training or evaluating: rehearse, plan, load, run."""
 
+import gc
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -10,26 +12,29 @@ from torch import nn
 
 from tunewright.data import PreparedData, prepare_data
 from tunewright.data.encoding import load_encoder
+from tunewright.data.encoding.vocabulary import load_tokenizer
 from tunewright.devices import Device
 from tunewright.errors import RecipeError
 from tunewright.models.assembly import assemble
 from tunewright.models.scorer import Scorer
 from tunewright.models.storage import save_model
-from tunewright.objectives.sft import NextToken
+from tunewright.objectives import objective_for
 from tunewright.ops.compiled import compiled_kernels
 from tunewright.ops.twin_check import TwinCheck
 from tunewright.planning.plan import Machine, Plan
 from tunewright.planning.precision import choose_precision
 from tunewright.planning.shape import Route
-from tunewright.recipe import Recipe
+from tunewright.recipe import OptimizerSettings, Recipe, TuningSettings
 from tunewright.training.best import Judge
 from tunewright.training.engines.choice import start_engine
+from tunewright.training.evaluation import windows_over
 from tunewright.training.history import History
 from tunewright.training.loop import Loop
 from tunewright.training.observer import Observer
 from tunewright.training.order import Order
 from tunewright.training.ranks.environment import SHRINKS, local_rank, local_ranks, number
 from tunewright.training.ranks.group import Group
+from tunewright.training.references import Due, References
 from tunewright.training.resuming import find_run
 from tunewright.training.run_folder import LOCK
 from tunewright.training.saved_run import SavedRun, check_disk
@@ -39,16 +44,45 @@ from tunewright.workflows.blueprint import DTYPES, Blueprint, machine_with
 logger = logging.getLogger(__name__)
 
 
+def untrained(recipe: Recipe) -> Recipe:
+    """For running the recipe's model as it is.
+
+    With no adapter to load, a new one is the identity, and spares the fp32 copy that full tuning would plan for.
+    """
+    tuning = TuningSettings(adapter_name_or_path=recipe.tuning.adapter_name_or_path, lora_rank=1)
+    compute = recipe.compute.model_copy(update={"engine": "fsdp", "deepspeed_options": {}, "torch_compile": None})
+    return recipe.model_copy(update={"tuning": tuning, "compute": compute, "optimizer": OptimizerSettings()})
+
+
+def _with_ref_model(recipe: Recipe) -> Recipe:
+    """The recipe, naming its `ref_model` as the model."""
+    given = recipe.preference
+    changes = {"model_name_or_path": given.ref_model, "quantization_bit": given.ref_model_quantization_bit}
+    same = given.ref_model == recipe.model.model_name_or_path
+    model = recipe.model.model_copy(
+        update=changes | {"train_from_scratch": False} | ({} if same else {"model_revision": "main"})
+    )
+    if not load_tokenizer(model).get_vocab().items() >= load_tokenizer(recipe.model).get_vocab().items():
+        raise RecipeError(
+            f"ref_model: {given.ref_model} has another vocabulary than the model, and both must read the same tokens.",
+            "Choose one with the same tokenizer, or remove the key to compare with the model as the run finds it.",
+        )
+    tuning = TuningSettings(adapter_name_or_path=given.ref_model_adapters)
+    return recipe.model_copy(update={"model": model, "tuning": tuning})
+
+
 class Job:
     """Making one does all the checks that need no weights, quickest first, and changes no run folder."""
 
-    def __init__(self, recipe: Recipe, device: Device, group: Group) -> None:
-        self.recipe, self.device, self.group = recipe, device, group
+    def __init__(
+        self, recipe: Recipe, device: Device, group: Group, prepare: Callable[[], PreparedData] | None = None
+    ) -> None:
+        self.recipe, self.device, self.group, self.objective = recipe, device, group, objective_for(recipe)
         precision, note = choose_precision(recipe.compute, device.card)
-        if note:
+        if note and not prepare:
             logger.info(note)
         self.dtype = DTYPES[precision]
-        self.blueprint = blueprint = Blueprint(recipe, self._prepare_data)
+        self.blueprint = blueprint = Blueprint(recipe, prepare or self._prepare_data)
         empties_weights = recipe.compute.engine == "deepspeed" and recipe.compute.sharding in ("auto", "zero3")
         if blueprint.route is Route.FUSED and empties_weights:  # it fills them only when their own module is called
             blueprint.route = blueprint.rehearsal.fastest_route(list(Route)[1:])
@@ -77,7 +111,16 @@ class Job:
         engine.scorer.lockstep = engine.lockstep
         engine.scorer.neftune_alpha = recipe.optimizer.neftune_noise_alpha
         device.release_memory()
-        return Stepper(engine, NextToken(), plan, recipe.schedule.seed)
+        return Stepper(engine, self.objective, plan, recipe.schedule.seed)
+
+    def score_apart(self, start: Recipe, references: References, due: Due, data: PreparedData, order: Order) -> None:
+        """Loads `ref_model`, or failing that the model of `start`, and frees it once it has given its values."""
+        recipe = untrained(_with_ref_model(self.recipe) if self.recipe.preference.ref_model else start)
+        job = Job(recipe, self.device, self.group, lambda: data)
+        references.compute(job.stepper(job.plan(data, order, Observer()), 1, None), due)
+        del job
+        gc.collect()
+        self.device.release_memory()
 
     def _scorer(self, model: nn.Module) -> Scorer:
         return Scorer(model, self.blueprint.route, self.device, self.dtype, self.kernels, self.blueprint.media)
@@ -113,7 +156,8 @@ class Job:
 class TrainingJob(Job):
     def train(self, observer: Observer) -> None:
         recipe, group, data = self.recipe, self.group, self.data
-        order, judge = Order(len(data.train), recipe.schedule, group.size), Judge(recipe.output, data.evaluation)
+        order = Order(len(data.train), recipe.schedule, group.size)
+        judge = Judge(recipe.output, data.evaluation, self.objective)
         folder, origin = group.from_lead(partial(find_run, recipe, data.train.fingerprint, order))
         if folder.record.finished:
             logger.info("%s already holds this run, finished. To run it again, set overwrite_output_dir.", folder.path)
@@ -131,13 +175,31 @@ class TrainingJob(Job):
                     f"output_dir: rank {group.rank} does not see rank 0's {folder.path}.",
                     "To shard a run or resume it, put it on a disk that all the hosts share.",
                 )
+            # A checkpoint of other settings may have had another reference.
+            same_run = origin and origin.manifest.learns == folder.record.learns
+            references = References.load(origin.path) if origin and same_run else References()
+            due = self._due(references, order, history.step)
+            if due and (origin or recipe.preference.ref_model):
+                self.score_apart(recipe, references, due, data, order)
+                due = []
             stepper = self.stepper(plan, order.steps, origin.path if origin else None)
             if origin:
                 origin.restore(stepper.engine)
                 logger.info("Resuming from %s.", origin.path)
-            heaviest = data.train.longest.argsort()[-recipe.schedule.samples_per_rank :]
+            sizes = self.objective.largest_groups(data.train, self.blueprint.route)
+            heaviest = sizes.argsort()[-recipe.schedule.samples_per_rank :]
             stepper.rehearse([data.train[index] for index in heaviest], has_state=origin is not None)
+            if due:
+                references.compute(stepper, due)
+            history.reference_seconds += references.seconds
 
             write = partial(save_model, stepper.engine.scorer.model, self.encoder, recipe.model.model_name_or_path)
-            saved = stack.enter_context(closing(SavedRun(folder, recipe, order, origin, stepper.engine, write)))
-            Loop(stepper, data, order, recipe.output, judge, saved, observer, history).run()
+            saved = SavedRun(folder, recipe, order, origin, stepper.engine, write, references)
+            stack.enter_context(closing(saved))
+            Loop(stepper, references.attached(data), order, recipe.output, judge, saved, observer, history).run()
+
+    def _due(self, references: References, order: Order, first_step: int) -> Due:
+        if not self.objective.needs_reference:
+            return []
+        held_out = [(samples, windows_over(samples, self.group.size)) for samples in self.data.evaluation.values()]
+        return references.due([(self.data.train, map(order.indices, range(first_step, order.steps))), *held_out])

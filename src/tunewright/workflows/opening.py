@@ -128,7 +128,7 @@ def _tuned_in(folder: Path, given: Recipe, overrides: Collection[str]) -> Recipe
             else "Run `tunewright train` first. To use the model that the recipe starts from, add do_train=false.",
         )
 
-    fixed = {name: getattr(trained, name) for name in ("model", "tuning", "encoding")}
+    fixed = {name: getattr(trained, name) for name in ("model", "tuning", "encoding", "preference")}
     chosen = {key: value for name in fixed for key, value in getattr(given, name) if key in overrides}
     recipe = _with(given.model_copy(update=fixed), **chosen | _secrets(given))
     if "template" not in overrides and (recipe.encoding.template or "").endswith(".jinja"):
@@ -151,6 +151,8 @@ def _with_trained_template(recipe: Recipe) -> Recipe:
         values = {key: getattr(trained.model, key) for key in carried if key not in recipe.model.model_fields_set}
         unset = trained.encoding.model_fields_set - recipe.encoding.model_fields_set - {"template"}
         recipe = _with(recipe, **values, **{key: getattr(trained.encoding, key) for key in unset})
+        unset = trained.preference.model_fields_set - recipe.preference.model_fields_set
+        recipe = _with(recipe, **{key: getattr(trained.preference, key) for key in unset})
         if recipe.encoding.template not in (None, trained.encoding.template):
             logger.warning("%s was trained on another template than %s.", adapters[-1], recipe.encoding.template)
     saved = Path(adapters[-1]) / SAVED_TEMPLATE

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -16,13 +17,16 @@ from tunewright.inference.chats import Chats
 from tunewright.inference.journal import Answer, Journal
 from tunewright.inference.metrics import score
 from tunewright.inference.model import TunedModel, context_length, inference_dtype
-from tunewright.inference.questions import Question, read_questions
+from tunewright.inference.questions import Question, read_questions, read_rows
 from tunewright.inference.request import Sampling
+from tunewright.inference.rewards import RewardModel
 from tunewright.inference.weights import Weights
 from tunewright.recipe import Recipe
+from tunewright.training.evaluation import windows_over
 from tunewright.training.logs import add_results
 from tunewright.training.run_folder import RunFolder
 from tunewright.workflows.blueprint import working_device
+from tunewright.workflows.loading import scores_answers
 from tunewright.workflows.opening import before_tuning
 
 logger = logging.getLogger(__name__)
@@ -35,7 +39,7 @@ Progress = Callable[[int, int], None]  # answers finished, and wanted
 @dataclass(frozen=True)
 class PredictResult:
     file: Path  # generated_predictions.jsonl
-    rows: list[dict[str, str]]  # its content
+    rows: list[dict[str, Any]]  # its content
     metrics: dict[str, float]  # the content of predict_results.json
 
 
@@ -44,6 +48,10 @@ def predict(recipe: Recipe, compare: bool = False, progress: Progress | None = N
     path = recipe.output.output_dir
     if path is None:
         raise RecipeError("output_dir is missing.", "Give a folder for the predictions.")
+    if scores_answers(recipe):
+        if compare:
+            raise RecipeError("--compare: the model that a reward model began as gives no rewards.", "Leave it out.")
+        return _judge(recipe, path, progress)
     models = {"": recipe} | ({"base_": before_tuning(recipe)} if compare else {})
     questions, chats = read_questions(recipe), Chats(recipe)
     rows = [
@@ -67,11 +75,33 @@ def predict(recipe: Recipe, compare: bool = False, progress: Progress | None = N
             figures = score([answer.text for answer in answers], [row["label"] for row in rows]) | speed
             figures["stopped"] = 100 * sum(answer.finish_reason == "stop" for answer in answers) / len(answers)
             metrics |= {f"predict_{prefix}{name}": round(value, 4) for name, value in figures.items()}
-        with folder.staged() as staging, (staging / PREDICTIONS).open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        _write(folder, rows)
         folder.remove([JOURNAL])
     add_results(path, "predict", metrics)
     return PredictResult(path / PREDICTIONS, rows, metrics)
+
+
+def _judge(recipe: Recipe, path: Path, progress: Progress | None) -> PredictResult:
+    """A reward for both answers of each pair, cut as in training."""
+    pairs = read_rows(recipe, recipe.encoding.model_copy(update={"stage": "rm"}))
+    folder = RunFolder.existing(path)
+    with folder.locked():
+        model = RewardModel(recipe, working_device(recipe.compute.use_cpu), sorted(pairs.media_kinds))
+        rows: list[dict[str, Any]] = []
+        for window in windows_over(pairs, 1):
+            rewards = model.rewards([sequence for index in window for sequence in pairs[index]])
+            rows += [{"chosen": won, "rejected": lost} for won, lost in zip(rewards[::2], rewards[1::2], strict=True)]
+            if progress:
+                progress(len(rows), len(pairs))
+        _write(folder, rows)
+    metrics = {"predict_accuracy": sum(row["chosen"] > row["rejected"] for row in rows) / len(rows)}
+    add_results(path, "predict", metrics)
+    return PredictResult(path / PREDICTIONS, rows, metrics)
+
+
+def _write(folder: RunFolder, rows: Sequence[dict[str, Any]]) -> None:
+    with folder.staged() as staging, (staging / PREDICTIONS).open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def _answer(

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import uvicorn
 
     from tunewright.inference.model import TunedModel
+    from tunewright.inference.rewards import RewardModel
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Endpoint:
     def __exit__(self, *_: object) -> None:
         self._socket.close()
 
-    def serve(self, model: "TunedModel", recipe: Recipe) -> None:
+    def serve(self, model: "TunedModel | RewardModel", recipe: Recipe) -> None:
         """Returns after `stop`, Ctrl-C or SIGTERM."""
         import uvicorn
 

@@ -1,7 +1,7 @@
 """One data set's tokens, as a folder of Arrow files.
 
 tokens.arrow      a record per sequence: `ids`, `labelled`, `media` as JSON. Memory-mapped, and read only where needed.
-sequences.arrow   a record per sequence: `length`, `labels`.
+sequences.arrow   a record per sequence: `length`, `labels`, `desirable`.
 rows.arrow        a record per usable row: how many `sequences` it made, and its `position` in the source.
 summary.json      what became of the rows, and a hash of the tokens.
 media.json        where each file that the rows name was found, with its size and time.
@@ -13,6 +13,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ Ints = NDArray[np.int32]
 _BYTES = pa.list_(pa.uint8())  # which need no copy
 SCHEMAS = {
     "tokens": pa.schema({"ids": pa.list_(pa.int32()), "labelled": _BYTES, "media": _BYTES}),
-    "sequences": pa.schema({"length": pa.int32(), "labels": pa.int32()}),
+    "sequences": pa.schema({"length": pa.int32(), "labels": pa.int32(), "desirable": pa.int32()}),
     "rows": pa.schema({"sequences": pa.int32(), "position": pa.int32()}),
 }
 
@@ -52,6 +53,7 @@ class TokenBlock:
     labelled: NDArray[np.bool_]
     lengths: Ints  # per sequence
     labels: Ints  # per sequence
+    desirable: Ints  # per sequence
     sequences: Ints  # per row
     positions: Ints  # per row
     media: dict[int, tuple[Placed, ...]]  # of the sequences that have any
@@ -66,6 +68,7 @@ class TokenBlock:
             labelled=labelled,
             lengths=lengths,
             labels=np.add.reduceat(labelled, bounds_of(lengths)[:-1], dtype=np.int32),
+            desirable=np.array([sequence.desirable for sequence in sequences], np.int32),
             sequences=np.array([len(sample) for sample in samples], np.int32),
             positions=np.array(positions, np.int32),
             media={index: sequence.media for index, sequence in enumerate(sequences) if sequence.media},
@@ -77,7 +80,7 @@ class StoreWriter(ExitStack):
         super().__init__()
         self.folder = folder
         self.batch_sizes: list[int] = []
-        self.digests = [xxhash.xxh3_128() for _ in range(4)]  # one a column, so that batch boundaries do not matter
+        self.digests = [xxhash.xxh3_128() for _ in range(5)]  # one a column, so that batch boundaries do not matter
         self.media_kinds: set[Kind] = set()
         self.writers = {}
         for name, schema in SCHEMAS.items():
@@ -89,11 +92,12 @@ class StoreWriter(ExitStack):
         tokens = [pa.ListArray.from_arrays(offsets, _to_arrow(x)) for x in (block.ids, block.labelled.view(np.uint8))]
         for name, columns in (
             ("tokens", [*tokens, self._media_column(block)]),
-            ("sequences", [_to_arrow(block.lengths), _to_arrow(block.labels)]),
+            ("sequences", [_to_arrow(block.lengths), _to_arrow(block.labels), _to_arrow(block.desirable)]),
             ("rows", [_to_arrow(block.sequences), _to_arrow(block.positions)]),
         ):
             self.writers[name].write_batch(pa.RecordBatch.from_arrays(columns, schema=SCHEMAS[name]))
-        for digest, column in zip(self.digests, (block.ids, block.labelled, block.lengths), strict=False):
+        hashed = block.ids, block.labelled, block.lengths, block.desirable
+        for digest, column in zip(self.digests, hashed, strict=False):
             digest.update(column.data)
         self.batch_sizes.append(len(block.lengths))
 
@@ -146,7 +150,12 @@ class TokenStore:
         # Copies, so that callers may write to them or hand them to torch.
         ids, labelled = batch.column(0)[at].values, batch.column(1)[at].values
         media = _placed(batch.column(2)[at].values) if self.summary.media_kinds else ()
-        return TokenSequence(_to_numpy(ids, np.int32).copy(), _to_numpy(labelled, np.bool_).copy(), media)
+        desirable = bool(self._desirable[index])
+        return TokenSequence(_to_numpy(ids, np.int32).copy(), _to_numpy(labelled, np.bool_).copy(), media, desirable)
+
+    @cached_property
+    def _desirable(self) -> NDArray[np.bool_]:
+        return self.column("desirable").astype(np.bool_)
 
     def media_files(self) -> dict[str, Found]:
         """By the name that the rows give each."""

@@ -79,7 +79,7 @@ def fill_store(
                 writer.append(block)
                 rows_due -= tally.kept if tokens_due <= 0 else 0
                 tokens_due -= len(block.ids)
-            hopeless = tallies[file].dropped > max(tallies[file].kept, CHUNK_ROWS)  # it will be refused
+            hopeless = tallies[file].faulty > max(tallies[file].kept, CHUNK_ROWS)  # it will be refused
             if quota.enough and (rows_due <= 0 or hopeless):
                 break
             if time.monotonic() - last_said > PROGRESS_SECONDS:

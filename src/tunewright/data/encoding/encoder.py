@@ -9,23 +9,22 @@ from typing import NamedTuple
 import numpy as np
 
 from tunewright.data.conversation import Conversation, Message, UnusableRow
-from tunewright.data.encoding.catalog import template_source
 from tunewright.data.encoding.media_turns import anchored, anchors_in
 from tunewright.data.encoding.reasoning import split_reasoning
 from tunewright.data.encoding.renderer import PROBE, Renderer, Tools
 from tunewright.data.encoding.template import choose_template, thinking_switch, with_constant
 from tunewright.data.encoding.truncation import Truncator
 from tunewright.data.encoding.turns import Turn, TurnSplitter
-from tunewright.data.encoding.vocabulary import Ids, Span, Vocabulary, declared_stop_ids, load_tokenizer, shared_length
-from tunewright.data.media import Media, load_media
+from tunewright.data.encoding.vocabulary import Ids, Span, Vocabulary, shared_length
+from tunewright.data.media import Media
 from tunewright.data.media.processing import Arrays, joined, token_types
 from tunewright.data.sample import Placed, Sample, TokenSequence
 from tunewright.errors import RecipeError
-from tunewright.hub import model_folder
-from tunewright.recipe.settings import EncodingSettings, ModelSettings
+from tunewright.recipe.preference import PREFERENCE_STAGES
+from tunewright.recipe.settings import EncodingSettings
 
 _Text = tuple[str, list[Span]]  # with the characters of each answer in it
-_Tokens = tuple[Ids, list[Span]]  # with the tokens of each answer in it
+Tokens = tuple[Ids, list[Span]]  # with the tokens of each answer in it
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,21 +34,13 @@ class Encoded:
     dropped_turns: int = 0  # answers left out whole, each with its question
 
 
-class _Draft(NamedTuple):
+class Draft(NamedTuple):
     """A conversation that is rendered and waits for the tokenizer."""
 
     texts: list[_Text]
     messages: list[Message]
     tools: Tools
     answers: list[int]  # where in `messages` the answers to learn are
-
-
-def load_encoder(model: ModelSettings, settings: EncodingSettings) -> "Encoder":
-    template_source(settings.template)  # a mistyped name should not wait for a download
-    tokenizer = load_tokenizer(model)
-    stop_ids = [id_ for id_ in declared_stop_ids(model_folder(model, weights=False)) if 0 <= id_ < len(tokenizer)]
-    kind = Encoder if settings.stage == "pt" else ChatEncoder
-    return kind(Vocabulary(tokenizer), settings, stop_ids, load_media(model, settings))
 
 
 class Encoder:
@@ -146,18 +137,18 @@ class ChatEncoder(Encoder):
             tokenizer.eos_token = splitter.end
 
     def encode(self, rows: Sequence[Conversation | str]) -> list[Encoded | UnusableRow]:
-        drafts: list[_Draft | Encoded | UnusableRow] = []
+        drafts: list[Draft | Encoded | UnusableRow] = []
         for row in rows:
             try:
                 drafts.append(super().encode([row])[0] if isinstance(row, str) else self._draft(row))
             except UnusableRow as reason:
                 drafts.append(reason)
-        texts = [text for draft in drafts if isinstance(draft, _Draft) for text in draft.texts]
+        texts = [text for draft in drafts if isinstance(draft, Draft) for text in draft.texts]
         located = iter(self._vocabulary.locate(texts))
         results: list[Encoded | UnusableRow] = []
         for draft in drafts:
             try:
-                if isinstance(draft, _Draft):
+                if isinstance(draft, Draft):
                     draft = self._finish(draft, list(islice(located, len(draft.texts))))
                 results.append(draft)
             except UnusableRow as reason:
@@ -183,7 +174,7 @@ class ChatEncoder(Encoder):
     def _place(self, ids: Ids, messages: list[Message]) -> tuple[Placed, ...]:
         return self.media.place(ids, [(a.medium, a.expansion) for a in anchors_in(messages)]) if self.media else ()
 
-    def _draft(self, row: Conversation) -> _Draft:
+    def _draft(self, row: Conversation) -> Draft:
         messages, tools = self._messages(row), row.tools or None
         roles = [message["role"] for message in messages]
         # A greeting that opens the conversation answers nothing, and is only context.
@@ -191,21 +182,25 @@ class ChatEncoder(Encoder):
         answers = [index for index in range(first, len(roles)) if roles[index] == "assistant"]
         if not answers:
             raise UnusableRow("no answer follows a user's message")
-        if self._settings.mask_history:
+        if self._settings.mask_history or self._settings.stage in PREFERENCE_STAGES:
             answers = answers[-1:]
         limit = self._settings.cutoff_len
         turns: list[Turn] = []
         surely_short = 4 * limit  # characters; counting tokens now and then keeps a huge row from costing its square
         for index in answers:
-            turn = self._splitter.split(messages[:index], messages[index], tools)
-            if not (_is_unicode(turn.prompt) and _is_unicode(turn.answer)):
-                raise UnusableRow(_BROKEN_CHARACTER)
+            turn = self._turn(messages[:index], messages[index], tools)
             if turns and len(turn.prompt) > surely_short:
                 if len(self._vocabulary.ids(turn.prompt)) >= limit:
                     break
                 surely_short = 2 * len(turn.prompt)
             turns.append(turn)
-        return _Draft(_chain(turns), messages, tools, answers)
+        return Draft(chain(turns), messages, tools, answers)
+
+    def _turn(self, history: list[Message], answer: Message, tools: Tools) -> Turn:
+        turn = self._splitter.split(history, answer, tools)
+        if not (_is_unicode(turn.prompt) and _is_unicode(turn.answer)):
+            raise UnusableRow(_BROKEN_CHARACTER)
+        return turn
 
     def _prepare(self, message: Message) -> Message:
         if message["role"] != "assistant":
@@ -216,10 +211,10 @@ class ChatEncoder(Encoder):
             return {"thinking": reasoning, **message}  # the name that some templates read
         return message
 
-    def _finish(self, draft: _Draft, located: list[_Tokens]) -> Encoded:
+    def _finish(self, draft: Draft, located: list[Tokens]) -> Encoded:
         """Keeps the turns that fit whole. If none does, the first is made to fit."""
         limit = self._settings.cutoff_len
-        kept: list[_Tokens] = []
+        kept: list[Tokens] = []
         for ids, spans in located:
             whole = [span for span in spans if span[1] <= limit]
             if whole:
@@ -231,12 +226,12 @@ class ChatEncoder(Encoder):
             return Encoded(self._label(kept, draft.messages), 0, dropped_turns)
         index = draft.answers[0]
         fitted = self._truncator.fit(draft.messages[:index], draft.messages[index], draft.tools)
-        [(ids, spans)] = self._vocabulary.locate(_chain([fitted.turn]))
+        [(ids, spans)] = self._vocabulary.locate(chain([fitted.turn]))
         cut_tokens = fitted.cut_tokens + max(0, spans[0][1] - limit)  # a cut answer loses its end token first
         sample = self._label([(ids[:limit], spans)], fitted.history)
         return Encoded(sample, cut_tokens, fitted.dropped_turns + len(draft.answers) - 1)
 
-    def _label(self, sequences: list[_Tokens], messages: list[Message]) -> Sample:
+    def _label(self, sequences: list[Tokens], messages: list[Message]) -> Sample:
         sample: list[TokenSequence] = []
         for ids, spans in sequences:
             labelled = np.zeros(len(ids), np.bool_)
@@ -262,7 +257,7 @@ class ChatEncoder(Encoder):
         return [id_ for text in renderings for id_ in self._vocabulary.ids(text) if id_ in added]
 
 
-def _chain(turns: list[Turn]) -> list[_Text]:
+def chain(turns: list[Turn]) -> list[_Text]:
     """Turns share a text for as long as each prompt starts with all that came before it."""
     texts: list[_Text] = []
     so_far = ""

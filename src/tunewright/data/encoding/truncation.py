@@ -37,10 +37,10 @@ class Truncator:
             return self._length(turn.prompt + turn.answer) <= self._limit
 
         dropped = bisect_left(range(len(answers)), True, key=fits)
-        turn, cut_tokens = self._shorten(without(dropped), answer, tools)
-        return Fitted(turn, cut_tokens, dropped, without(dropped))
+        turn, cut_tokens, left = self._shorten(without(dropped), answer, tools)
+        return Fitted(turn, cut_tokens, dropped, left)
 
-    def _shorten(self, history: list[Message], answer: Message, tools: Tools) -> tuple[Turn, int]:
+    def _shorten(self, history: list[Message], answer: Message, tools: Tools) -> tuple[Turn, int, list[Message]]:
         turn = self._splitter.split(history, answer, tools)
         length = full_length = self._length(turn.prompt)
         media = sum(len(anchor.expansion.ids) for anchor in anchors_in(history))  # which are never cut
@@ -49,9 +49,9 @@ class Truncator:
         answer_length = self._length(turn.prompt + turn.answer) - length
         room = media + _prompt_room(length - media, answer_length, self._limit - media)
         if length <= room:
-            return turn, 0
+            return turn, 0, history
         starts = [self._vocabulary.token_starts(message["content"]) for message in history]
-        cap = max(map(len, starts))
+        cap, shortened = max(map(len, starts)), history
         while length > room and cap > _SHORTEST_MESSAGE:
             cap = _lower_cap([min(len(each), cap) for each in starts], length - room)
             shortened = [_without_middle(message, each, cap) for message, each in zip(history, starts, strict=True)]
@@ -61,7 +61,7 @@ class Truncator:
             raise (
                 _media_too_long(media) if media else UnusableRow("the template's frame and tools alone fill cutoff_len")
             )
-        return turn, full_length - length
+        return turn, full_length - length, shortened
 
     def _length(self, text: str) -> int:
         return len(self._vocabulary.ids(text))

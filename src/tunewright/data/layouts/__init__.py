@@ -2,5 +2,6 @@
 
 from tunewright.data.layouts.layout import COLUMNS, Layout, Reading
 from tunewright.data.layouts.messages import TAGS
+from tunewright.data.layouts.preference import layout_for
 
-__all__ = ["COLUMNS", "TAGS", "Layout", "Reading"]
+__all__ = ["COLUMNS", "TAGS", "Layout", "Reading", "layout_for"]

@@ -78,13 +78,16 @@ class Layout:
             raise unsupported_media(f"audio in {found['audios']!r}")
         if self.plain_text:
             return self._text(row, found, values)
+        return self._chat(row, found, values)
+
+    def _chat(self, row: dict[str, Any], found: dict[str, str], values: dict[str, Any]) -> Reading:
         try:
             if isinstance(values.get("kto_tag"), bool):
-                raise _preference_data(f"a true or false {found['kto_tag']!r}")
+                raise _preference_data(f"a true or false {found['kto_tag']!r}", "kto")
             return self._conversation(row, found, values)
         except UnusableRow:
             if "chosen" in values and "rejected" in values:
-                raise _preference_data("chosen and rejected answers") from None
+                raise _preference_data("chosen and rejected answers", "dpo or rm") from None
             raise
 
     def _locate_fields(self, names: tuple[str, ...]) -> dict[str, str]:
@@ -111,7 +114,7 @@ class Layout:
             if values.get(column) not in NO_MEDIA:
                 raise UnsupportedRow(f"has media in {found[column]!r}, and stage pt is for text", "Set stage: sft.")
         if "prompt" not in found:
-            raise UnusableRow(f"no field named {self.columns.get('prompt') or 'text'!r}, only {_listed(row)}")
+            raise UnusableRow(f"no field named {self.columns.get('prompt') or 'text'!r}, only {listed_fields(row)}")
         if not self.columns and "response" in values and folded(found["prompt"]) not in TEXT_NAMES:
             raise UnusableRow("a prompt and an answer, not plain text (to train on answers, set stage: sft)")
         text = _question(values)
@@ -127,6 +130,12 @@ class Layout:
             messages, used = self._pair(values), ["prompt", "query", "response", "history"]
         else:
             raise self._unrecognised(row, found)
+        return self._completed(messages, used, found, values)
+
+    def _completed(
+        self, messages: list[Message], used: list[str], found: dict[str, str], values: dict[str, Any]
+    ) -> Reading:
+        """With the row's media, system text and tools. `used` are the columns that `messages` came from."""
         media = take_media(messages, values)
         system = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else ""
         remarks = []
@@ -143,7 +152,7 @@ class Layout:
         fields = tuple(found[column] for column in (*used, "system", "tools", "images", "videos") if column in found)
         return Reading(Conversation(messages, read_tools(values.get("tools")), media), fields, tuple(remarks))
 
-    def _pair(self, values: dict[str, Any]) -> list[Message]:
+    def _asked(self, values: dict[str, Any]) -> list[Message]:
         messages = self._history(as_list(values.get("history"), "the history"))
         if self.turns.is_turns(values.get("prompt")):
             messages += self.turns.read(values["prompt"])
@@ -151,6 +160,10 @@ class Layout:
             messages.append({"role": "user", "content": question})
         else:
             raise UnusableRow("no prompt")
+        return messages
+
+    def _pair(self, values: dict[str, Any]) -> list[Message]:
+        messages = self._asked(values)
         if "response" not in values:
             raise UnusableRow("no answer")
         if self.turns.is_turns(values["response"]):
@@ -168,26 +181,26 @@ class Layout:
     def _unrecognised(self, row: dict[str, Any], found: dict[str, str]) -> UnusableRow:
         for column in ("messages", "prompt", "response"):
             if self.columns.get(column) and column not in found:
-                return UnusableRow(f"no field named {self.columns[column]!r}, only {_listed(row)}")
+                return UnusableRow(f"no field named {self.columns[column]!r}, only {listed_fields(row)}")
         if "messages" in found:
             return UnusableRow("an empty conversation")
         if any(folded(name) in TEXT_NAMES for name in row):
             return UnusableRow("only plain text (to train on text, set stage: pt)")
         if "prompt" in found or "response" in found:
-            return UnusableRow(f"no {'answer' if 'prompt' in found else 'prompt'} among {_listed(row)}")
-        return UnusableRow(f"no known layout in {_listed(row)}")
+            return UnusableRow(f"no {'answer' if 'prompt' in found else 'prompt'} among {listed_fields(row)}")
+        return UnusableRow(f"no known layout in {listed_fields(row)}")
 
 
 def _question(values: dict[str, Any]) -> str:
     return "\n".join(filter(None, (as_text(values.get("prompt")), as_text(values.get("query")))))
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed_fields(names: Iterable[str]) -> str:
     return f"the fields {', '.join(map(repr, names))[:120] or '(none)'}"
 
 
-def _preference_data(sign: str) -> UnsupportedRow:
+def _preference_data(sign: str, stages: str) -> UnsupportedRow:
     return UnsupportedRow(
         f"has {sign}, so it is preference data, which stage sft cannot train on",
-        "Use a data set with one good answer to each prompt, or remove that field.",
+        f"Set stage: {stages}. Or use a data set with one good answer to each prompt, or remove that field.",
     )

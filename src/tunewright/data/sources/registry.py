@@ -100,11 +100,6 @@ def _registered(name: str, fields: Any, registry_path: Path, folder: Path) -> En
     for block, given, known in (("columns", entry.columns, COLUMNS), ("tags", entry.tags, TAGS)):
         for key in given.keys() - set(known):
             raise DataError(f"{where} has {key!r} under {block}.", f"The keys there are {', '.join(known)}.")
-    if entry.ranking or entry.columns.get("kto_tag"):
-        raise DataError(
-            f"{where} is preference data, which stages sft and pt cannot train on.",
-            "Choose a data set with one answer to each prompt.",
-        )
     if origin != "file":
         return entry
     path = folder / Path(entry.location).expanduser()

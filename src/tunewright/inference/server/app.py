@@ -1,11 +1,13 @@
-"""The routes: /v1/models, /v1/chat/completions and /v1/completions."""
+"""The routes: /v1/models, /v1/chat/completions, /v1/completions and /v1/score/evaluation."""
 
 import asyncio
 import time
+import uuid
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -19,25 +21,28 @@ from tunewright.errors import TunewrightError
 from tunewright.inference.chats import ReplyReader, read_conversation
 from tunewright.inference.engine import PromptTooLong
 from tunewright.inference.model import TunedModel
+from tunewright.inference.rewards import RewardModel
 from tunewright.inference.server.answers import Answer
 from tunewright.inference.server.gate import Gate, error_response
-from tunewright.inference.server.protocol import ApiError, Asking, ChatRequest, CompletionRequest
+from tunewright.inference.server.protocol import ApiError, Asking, ChatRequest, CompletionRequest, ScoreRequest
 from tunewright.inference.server.scheduler import Scheduler
 
 MOST_IMAGES = 16
 LONGEST_TOKEN = 32  # characters, on average over a prompt; longer text is refused without being tokenized
 
 
-def create_app(model: TunedModel, name: str, key: str | None) -> FastAPI:
-    scheduler, created = Scheduler(model.engine), int(time.time())
+def create_app(model: TunedModel | RewardModel, name: str, key: str | None) -> FastAPI:
+    scheduler, created = Scheduler(model.engine) if isinstance(model, TunedModel) else None, int(time.time())
     preparer = ThreadPoolExecutor(1, "prompts")  # one, so that large images are not all decoded at once
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        scheduler.start()
+        if scheduler:
+            scheduler.start()
         with preparer:
             yield
-        scheduler.stop()
+        if scheduler:
+            scheduler.stop()
 
     app = FastAPI(title="Tunewright", lifespan=lifespan, openapi_url=None)
     app.add_middleware(Gate, key=key)
@@ -45,6 +50,8 @@ def create_app(model: TunedModel, name: str, key: str | None) -> FastAPI:
         app.add_exception_handler(kind, _refuse)
 
     async def answer(asking: Asking) -> Response:
+        if not (scheduler and isinstance(model, TunedModel)):
+            raise ApiError(405, f"{name} is a reward model, which writes nothing. Use /v1/score/evaluation.")
         readers = await asyncio.get_running_loop().run_in_executor(preparer, _prepare, model, asking)
         answer, events = Answer(asking, name, readers), scheduler.events(readers)
         if asking.stream:
@@ -72,7 +79,24 @@ def create_app(model: TunedModel, name: str, key: str | None) -> FastAPI:
     async def complete(asking: CompletionRequest) -> Response:
         return await answer(asking)
 
+    @app.post("/v1/score/evaluation")
+    async def score(asking: ScoreRequest) -> dict[str, Any]:
+        if not isinstance(model, RewardModel):
+            raise ApiError(405, f"{name} is not a reward model.")
+        for item in asking.messages:
+            _check_size(len(str(item)), model.context)
+        work = partial(model.score, asking.messages, asking.max_length)
+        scores = await asyncio.get_running_loop().run_in_executor(preparer, work)
+        return {"id": f"scoreval-{uuid.uuid4().hex}", "object": "score.evaluation", "model": name, "scores": scores}
+
     return app
+
+
+def _check_size(characters: int, context: int) -> None:
+    if characters > LONGEST_TOKEN * context:
+        raise PromptTooLong(
+            f"The prompt has {characters:,} characters, and the model's context holds {context:,} tokens."
+        )
 
 
 def _prepare(model: TunedModel, asking: Asking) -> list[ReplyReader]:
@@ -85,8 +109,7 @@ def _prepare(model: TunedModel, asking: Asking) -> list[ReplyReader]:
     else:
         assert isinstance(asking, CompletionRequest)
         asked, tools, size = asking.prompt, None, max(map(len, asking.prompt))
-    if size > LONGEST_TOKEN * (context := model.engine.limits.context):
-        raise PromptTooLong(f"The prompt has {size:,} characters, and the model's context holds {context:,} tokens.")
+    _check_size(size, model.engine.limits.context)
     readers = []
     for each in asked:
         request = model.chats.request(each, asking.sampling(model.sampling))

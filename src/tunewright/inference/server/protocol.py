@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_vali
 
 from tunewright.inference.request import Sampling
 
-MOST_CHOICES, MOST_STOPS, MOST_MESSAGES, MOST_TOOLS = 16, 16, 4096, 128
+MOST_CHOICES, MOST_STOPS, MOST_MESSAGES, MOST_TOOLS, MOST_SCORED = 16, 16, 4096, 128, 256
 Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 # With the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -81,6 +81,16 @@ class ChatRequest(Asking):
     tools: list[dict[str, Any]] = Field([], max_length=MOST_TOOLS)
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
+
+
+class ScoreRequest(BaseModel):
+    """LLaMA-Factory's, which takes only text."""
+
+    model: str | None = None
+    messages: list[str | Annotated[list[dict[str, Any]], Field(max_length=MOST_MESSAGES)]] = Field(
+        min_length=1, max_length=MOST_SCORED
+    )
+    max_length: int | None = Field(None, ge=1, le=2**31)
 
 
 class CompletionRequest(Asking):

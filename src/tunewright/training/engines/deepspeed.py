@@ -42,7 +42,7 @@ def import_deepspeed(on_host: bool) -> Any:
 def configuration(recipe: Recipe, memory: MemoryModel) -> dict[str, Any]:
     compute = recipe.compute
     options = dict(compute.deepspeed_options)
-    zero = {"stage": {"none": 0, "zero2": 2, "zero3": 3}[memory.sharding]}
+    zero: dict[str, Any] = {"stage": {"none": 0, "zero2": 2, "zero3": 3}[memory.sharding]}
     if memory.offload != "none":
         offloaded = ["offload_optimizer", *["offload_param"] * (memory.sharding == "zero3" and memory.offload == "all")]
         zero = {"stage": zero["stage"] or 2, **dict.fromkeys(offloaded, {"device": "cpu"})}  # noqa: RUF024

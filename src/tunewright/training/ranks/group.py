@@ -78,7 +78,7 @@ def joined(device: Device, timeout: int) -> Iterator[Group]:
         _initialise(device, _store(limit), number("RANK", 0), number("WORLD_SIZE", 1), limit)
     timed, patient = (dist.new_group(backend="gloo", timeout=wait) for wait in (limit, timedelta(days=30)))
     group = Group(dist.get_rank(), dist.get_world_size(), timed, patient)
-    store = dist.PrefixStore(f"watchdog/{timed.group_name}", dist.distributed_c10d._get_default_store())
+    store = dist.PrefixStore(f"watchdog/{group._timed.group_name}", dist.distributed_c10d._get_default_store())
     watchdog = Watchdog(store, group.rank, group.size, min(timeout / 2, LONGEST_SILENCE))
     try:
         if float(group.sum(torch.ones(1, device=device.torch_device))) != group.size:

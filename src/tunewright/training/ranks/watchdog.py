@@ -32,7 +32,7 @@ class Watchdog:
 
     def announce(self, message: str) -> str | None:
         """Tells the other ranks of a failure. Returns an earlier one instead, if there is one."""
-        first = self._store.compare_set(FAILURE, "", message).decode()  # type: ignore[attr-defined]
+        first = self._store.compare_set(FAILURE, "", message).decode()
         return None if first == message else first
 
     def _run(self) -> None:
