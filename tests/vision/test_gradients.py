@@ -1,5 +1,7 @@
 """Several images, video and text in one step, against the stock model fed by the stock processor."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -14,6 +16,7 @@ from tunewright.models.anatomy import vision_tower
 from tunewright.models.rerouting import patch_convolutions
 from tunewright.models.scorer import Scorer
 from tunewright.models.vision.attention import use_host_attention
+from tunewright.models.vision.feed import Feed
 from tunewright.ops.kernels import Kernels
 from tunewright.planning.shape import Route
 from tunewright.recipe import read_recipe
@@ -106,6 +109,17 @@ def test_prefetched_media_are_decoded_once_and_not_in_the_step(step, seeing_mode
     actual = torch.cat([scorer(sequences[:2]), scorer(sequences[2:3])])
     torch.testing.assert_close(actual, expected[: len(actual)])
     assert not scorer._sight._feed._started
+
+
+def test_decoding_threads_work_alone_and_leave_the_others_their_teams():
+    usual = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert Feed(None)._pool.submit(torch.get_num_threads).result() == 1
+        with ThreadPoolExecutor(1) as later:
+            assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 3
+    finally:
+        torch.set_num_threads(usual)
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from threading import Lock, Thread
+
+import torch
 
 from tunewright.data.media.processing import Media, Pixels
 from tunewright.data.sample import Medium, Placed
@@ -12,10 +16,21 @@ MOST_THREADS = 8
 AHEAD_TOKENS = 32_768
 
 
+def _work_alone(turn: AbstractContextManager[object]) -> None:
+    """Otherwise torch gives each decoding thread a team as large as the machine, and they crowd out the step's."""
+    with turn:
+        usual = torch.get_num_threads()
+        torch.set_num_threads(1)
+        # That also set what later threads start with, which a thread that then ends can put back.
+        restorer = Thread(target=torch.set_num_threads, args=(usual,))
+        restorer.start()
+        restorer.join()
+
+
 class Feed:
     def __init__(self, media: Media) -> None:
         self._media = media
-        self._pool = ThreadPoolExecutor(min(MOST_THREADS, usable_cores()), "media")
+        self._pool = ThreadPoolExecutor(min(MOST_THREADS, usable_cores()), "media", _work_alone, (Lock(),))
         self._announced: list[Placed] = []
         self._due: dict[Medium, Placed] = {}  # in the order that they will be needed
         self._started: dict[Medium, Future[Pixels]] = {}
