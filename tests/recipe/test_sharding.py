@@ -78,7 +78,6 @@ def test_stated_values_carry_over(read, form):
         ({"optimizer": {"type": "Lamb"}}, "Lamb"),
         ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False, "weight_decay": 0.1}}}, "adam_w_mode"),
         ({"scheduler": {"type": "OneCycle"}}, "OneCycle"),
-        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 5}}}, "warmup_type"),
         ({"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 5}}}, "total_num_steps"),
         ({"compression_training": {"weight_quantization": {"shared_parameters": {"enabled": True}}}}, "compression"),
         ({"train_batch_size": 12}, "train_batch_size"),
@@ -88,12 +87,6 @@ def test_what_cannot_be_expressed_is_refused_and_stays_refused(read, fault, conf
     assert named in fault(deepspeed=saved(config))
     recipe = read(deepspeed="ds.json")
     assert read_recipe(recipe.resolved()).refusals == recipe.refusals
-
-
-def test_offload_to_disk_needs_deepspeed_itself(read, fault):
-    config = {"zero_optimization": {"stage": 3, "offload_optimizer": CPU, "offload_param": {"device": "nvme"}}}
-    assert read(deepspeed=config).compute.engine == "deepspeed"
-    assert "nvme" in fault(deepspeed=config, engine="fsdp")
 
 
 def test_a_loss_scale_of_zero_is_dynamic_in_json_text_too(read):
@@ -106,6 +99,15 @@ def test_the_file_and_the_recipe_must_agree(fault):
     assert "max_grad_norm is 2, but the DeepSpeed file's gradient_clipping makes it 0.5" in message
     assert "fp16.enabled" in fault(deepspeed={"fp16": {"enabled": False}}, fp16=True)
     assert "gradient_clipping should be a number" in fault(deepspeed={"gradient_clipping": "high"})
+
+
+def test_nvme_offload_selects_deepspeed_and_is_passed_on(read, fault):
+    zero = {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": "/disk"}}
+    config = {"zero_optimization": zero | {"reduce_bucket_size": "auto"}, "aio": {"queue_depth": 4}}
+    compute = read(deepspeed=config).compute
+    assert (compute.engine, compute.sharding, compute.offload) == ("deepspeed", "zero3", "all")
+    assert compute.deepspeed_options == {"zero_optimization": zero, "aio": {"queue_depth": 4}}
+    assert "needs engine: deepspeed" in fault(deepspeed=config, engine="fsdp")
 
 
 def test_our_own_keys_win(read):

@@ -79,7 +79,7 @@ def test_a_frozen_rank_then_ctrl_c_then_the_same_command(recipe, start, tmp_path
     assert "Traceback" not in output + errors
     assert_all_gone(ranks)
 
-    tunewright.train(recipe, per_device_train_batch_size=4)  # on one rank, at the same samples a step
+    tunewright.train(recipe, overwrite_output_dir=True)  # on one rank, which must not make it a new run
     assert_unbroken(recipe, tmp_path)
 
 

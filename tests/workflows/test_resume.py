@@ -205,3 +205,22 @@ def test_a_disk_too_small_for_the_checkpoints_is_found_before_training(recipe, m
     with pytest.raises(tunewright.RecipeError, match="4 checkpoints need"):
         tunewright.train(recipe)
     tunewright.train(recipe, save_total_limit=1)
+
+
+def test_a_named_checkpoint_that_was_pruned_since_does_not_stop_a_resume(recipe, unbroken):
+    recipe["save_total_limit"] = 1
+    killed_at(3, recipe)
+    recipe["resume_from_checkpoint"] = Path(recipe["output_dir"], "checkpoint-2")
+    killed_at(7, recipe)
+    assert not recipe.pop("resume_from_checkpoint").exists()
+    tunewright.train(recipe, resume_from_checkpoint=Path(recipe["output_dir"], "checkpoint-2"))
+    assert_same_run(recipe["output_dir"], unbroken())
+
+
+def test_the_best_checkpoint_is_one_that_the_folder_has(recipe, tmp_path):
+    recipe |= {"eval_dataset": "chat", "eval_strategy": "steps", "eval_steps": 2, "greater_is_better": True}
+    first = tunewright.train(recipe, output_dir=tmp_path / "first", max_steps=4).output_dir
+    run = tunewright.train(
+        recipe, resume_from_checkpoint=first / "checkpoint-4", load_best_model_at_end=True
+    ).output_dir
+    assert json.loads((run / "trainer_state.json").read_text())["best_model_checkpoint"] == str(run / "checkpoint-6")

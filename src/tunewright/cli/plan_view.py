@@ -30,9 +30,9 @@ def _recomputation(summary: PlanSummary) -> str:
 
 def show_plan(console: Console, summary: PlanSummary) -> None:
     plan, memory = summary.plan, summary.plan.memory
-    shape = memory.shape
+    trained = f"{_count(memory.shape.trainable)} of {_count(memory.shape.parameters)} weights train"
     rows = {
-        "Model": f"{summary.model}: {summary.method}, {_count(shape.trainable)} of {_count(shape.parameters)} weights train",
+        "Model": f"{summary.model}: {summary.method}, {trained}",
         "Steps": f"{summary.steps:,} of {summary.samples_per_step:,} samples, from {summary.samples:,} samples",
         "Device": f"{memory.devices} x " * (memory.devices > 1) + f"{memory.card.name}, {memory.precision}",
         "Batches": f"up to {plan.budget:,} tokens; {memory.route.value}" + ", compiled" * plan.compiles,

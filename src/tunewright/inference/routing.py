@@ -10,7 +10,7 @@ from tunewright.inference.request import Generation, Request, Sampling
 from tunewright.inference.runners import Flat, Separate, Shelved
 from tunewright.models.loading import skeleton_of
 from tunewright.models.miniature import VOCABULARY, miniatures, stir
-from tunewright.models.scorer import _rope_depends_on_length
+from tunewright.models.scorer import rope_depends_on_length
 from tunewright.ops.twin_check import relative_error
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ SAME_FUNCTION = 1e-4
 
 def fastest_runner(config: PreTrainedConfig, context: int) -> type[Separate]:
     # Such positions follow the longest row of a batch, which a short trial would not show.
-    if not _rope_depends_on_length(config.get_text_config(decoder=True), context):
+    if not rope_depends_on_length(config.get_text_config(decoder=True), context):
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             for model in miniatures(config, skeleton_of(config)):

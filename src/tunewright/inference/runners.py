@@ -18,7 +18,7 @@ from tunewright.devices import Device
 from tunewright.inference.request import Generation
 from tunewright.inference.shelves import Shelves
 from tunewright.models.anatomy import AnyModule, sliding_window, text_config
-from tunewright.models.library import _forget_longest_sequence
+from tunewright.models.library import forget_longest_sequence
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import build_forest
 from tunewright.ops.kernels import Kernels
@@ -77,7 +77,7 @@ class Separate:
         return self._forward(row, row.tokens[-1:], inputs | {self._cache_name: self._caches[row]})
 
     def _forward(self, row: Generation, tokens: list[int], inputs: dict[str, Any]) -> Tensor:
-        _forget_longest_sequence(self.model)
+        forget_longest_sequence(self.model)
         output = self.model(input_ids=self._upload([tokens]), **inputs, **self._options)
         self._caches[row] = next((value for name, value in output.items() if name in _CACHE_NAMES), None)
         return output.logits[:, -1]

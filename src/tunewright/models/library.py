@@ -105,7 +105,7 @@ class LibraryDecoder:
         return hidden
 
     def _forward(self, inputs: dict[str, Any], recomputed_layers: int, fused: Forwards = None) -> Any:
-        _forget_longest_sequence(self.model)
+        forget_longest_sequence(self.model)
         autocast = torch.autocast(inputs["input_ids"].device.type, self.dtype, enabled=self.dtype != torch.float32)
         # transformers' own switch recomputes all the layers or none, and not those of remote code.
         forwards = dict(fused or {})
@@ -114,7 +114,7 @@ class LibraryDecoder:
             return self.model(**inputs, use_cache=False, return_dict=True)
 
 
-def _forget_longest_sequence(model: PreTrainedModel) -> None:
+def forget_longest_sequence(model: PreTrainedModel) -> None:
     """Dynamic RoPE keeps the scale of the longest sequence so far, until a short one resets it."""
     rotary = getattr(model.base_model if vision_tower(model) is None else model.get_decoder(), "rotary_emb", None)
     if rotary is not None and getattr(rotary, "rope_type", None) == "dynamic":

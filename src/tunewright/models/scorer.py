@@ -35,7 +35,7 @@ def candidate_routes(config: PreTrainedConfig, longest: int) -> list[Route]:
     """The routes that nothing in the config rules out, fastest first. These faults would not show in a rehearsal."""
     text = config.get_text_config(decoder=True)
     routes = list(Route)
-    if _rope_depends_on_length(text, longest):
+    if rope_depends_on_length(text, longest):
         return routes[routes.index(Route.SINGLE) :]
     if any(value for key, value in text.to_dict().items() if re.fullmatch(r"att\w*_p?drop(out)?(_prob)?", key)):
         return routes[routes.index(Route.PADDED) :]
@@ -46,7 +46,7 @@ def candidate_routes(config: PreTrainedConfig, longest: int) -> list[Route]:
     )
 
 
-def _rope_depends_on_length(config: PreTrainedConfig, longest: int) -> bool:
+def rope_depends_on_length(config: PreTrainedConfig, longest: int) -> bool:
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         if parameters.get("rope_type") == "dynamic" and longest > config.max_position_embeddings:

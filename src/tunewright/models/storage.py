@@ -41,14 +41,14 @@ def save_model(
 def save_whole(
     model: PreTrainedModel, encoder: Encoder, folder: Path, shard_bytes: int, state: dict[str, Tensor] | None = None
 ) -> None:
-    _stop_at(model.generation_config, encoder.stop_token_ids)
+    stop_at(model.generation_config, encoder.stop_token_ids)
     model.save_pretrained(folder, state_dict=state, max_shard_size=shard_bytes)
     if reward_head(model) is not None:  # it was saved under the name of its causal class
         mark_as_reward(model.config)
         model.config.save_pretrained(folder)
 
 
-def _stop_at(config: GenerationConfig, tokens: Sequence[int]) -> None:
+def stop_at(config: GenerationConfig, tokens: Sequence[int]) -> None:
     own = config.eos_token_id
     config.eos_token_id = list(dict.fromkeys([*tokens, *([own] if isinstance(own, int) else own or [])]))
     try:

@@ -152,8 +152,8 @@ def _lora_targets(model: PreTrainedModel, settings: TuningSettings) -> list[str]
     modules = dict(model.named_modules())
     if "all" in settings.lora_target:
         inside = _within([*decoder_layers(model), *vision_parts(model)])
-        # Mamba's kernels read this layer's weight directly, which would bypass an adapter.
-        skipped = ["mixer.out_proj", "mamba.out_proj", "dt_proj"]
+        # Mamba's kernels read these weights directly, which would bypass an adapter. Llama 4's router returns a pair.
+        skipped = ["mixer.out_proj", "mamba.out_proj", "dt_proj", "feed_forward.router"]
         linear = [name for name, module in modules.items() if isinstance(module, LINEAR_LAYERS) and module in inside]
         wanted = [name for name in linear if not _matches(name, skipped)]
     else:

@@ -185,6 +185,8 @@ class OptimizerSettings(Section):
     lr_scheduler_kwargs: dict[str, Any] = setting({}, "The schedule's own arguments, as in transformers.")
     warmup_ratio: float = setting(0.0, "Share of the run spent warming up.", ge=0, le=1)
     warmup_steps: CountOrFraction = setting(0.0, "Warm-up steps, or a fraction of the run. Wins over the ratio.", ge=0)
+    warmup_type: Literal["linear", "log"] = setting("linear", "How the rate rises. DeepSpeed's default is `log`.")
+    warmup_min_lr: float = setting(0.0, "The rate that the warm-up starts from.", ge=0)
     weight_decay: float = setting(0.0, "AdamW's decoupled weight decay.", ge=0)
     max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm; 0 turns clipping off.", ge=0)
     adam_beta1: float = setting(0.9, "Decay of the gradient's running mean.", ge=0, lt=1)

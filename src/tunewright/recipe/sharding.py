@@ -220,10 +220,10 @@ class _DeepSpeedFile:
         values["lr_scheduler_type"] = name
         values["lr_scheduler_kwargs"] = {"min_lr_rate": params.get("cos_min_ratio", 1e-4)} if "Cosine" in kind else {}
         if self.draft.peek("warmup_steps", float) or self.draft.peek("warmup_ratio", float):
-            if params.get("warmup_type") != "linear":
-                self.refused.append('its warm-up is logarithmic; add "warmup_type": "linear" to scheduler.params')
-            floors = [floor for floor in ("warmup_min_lr", "warmup_min_ratio") if not same(params.get(floor, 0), 0)]
-            self.refused += [f"its {floor} is not 0, where a warm-up always starts" for floor in floors]
+            values.setdefault("warmup_type", params.get("warmup_type", "log"))
+            values.setdefault("warmup_min_lr", params.get("warmup_min_lr", 0))
+            if not same(params.get("warmup_min_ratio", 0), 0):
+                self.refused.append("its warmup_min_ratio is not supported; set warmup_min_lr in the recipe")
         if "total_num_steps" in params and not same(params["total_num_steps"], values.get("max_steps")):
             self.refused.append('its total_num_steps is not max_steps; make it "auto"')
 

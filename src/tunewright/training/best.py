@@ -27,8 +27,8 @@ class Judge:
         greater = by_name if settings.greater_is_better is None else settings.greater_is_better
         self._pick = max if greater else min
 
-    def best_step(self, history: History) -> int | None:
-        scores = self._scores(history)
+    def best_step(self, history: History, among: Collection[int] | None = None) -> int | None:
+        scores = {step: score for step, score in self._scores(history).items() if among is None or step in among}
         return self._pick(scores, key=scores.__getitem__, default=None)
 
     def out_of_patience(self, history: History) -> bool:

@@ -11,6 +11,7 @@ class History(BaseModel):
     tokens: int = 0  # real tokens: no padding, and a shared prefix counts for each sample that has it
     seconds: float = 0.0
     reference_seconds: float = 0.0  # apart from the steps', which say how long the rest will take
+    lost_steps: int = 0  # whose loss overflowed fp16
     loss_sum: float = 0.0
     unlogged: list[list[float]] = []  # the objective's figures, for each step
     entries: list[dict[str, Any]] = []  # transformers' `log_history`

@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 READ_EVERY_SECONDS = 0.5
 # A loss scale that starts at 2**16 and halves at each overflow is below 1 by then.
 MAX_OVERFLOWS_IN_A_ROW = 32
+# No loss scale cures an overflow in the forward pass, so those steps' samples are never learned.
+MAX_LOST_STEPS = 10
 
 
 @dataclass
@@ -50,7 +52,7 @@ class Loop:
         self._logs = order.every(settings.logging_strategy, settings.logging_steps)
         self._evaluations = order.every(settings.eval_strategy, settings.eval_steps or settings.logging_steps)
         self._saves = order.every(settings.save_strategy, settings.save_steps)
-        self._start = history.model_copy()
+        self._start, self._inherited = history.model_copy(), self.saved.steps_kept()
         self._started = self._last_read = time.monotonic()
         if settings.eval_on_start and not history.step:
             self._log(self._evaluate())
@@ -80,7 +82,7 @@ class Loop:
         due = logs or evaluates or step in self._saves or stopping or last or step == self._start.step + 1
         if due or time.monotonic() - self._last_read > READ_EVERY_SECONDS:
             self._read()
-        if logs:
+        if logs and history.unlogged:
             self._log_losses()
         if evaluates or (last and self.judge.active):
             self._log(self._evaluate())
@@ -94,7 +96,12 @@ class Loop:
         return last
 
     def _best(self) -> int | None:
-        return self.judge.best_step(self.history) if self.settings.load_best_model_at_end else None
+        """A resumed history may know of a better step whose checkpoint is elsewhere, or gone."""
+        if not self.settings.load_best_model_at_end:
+            return None
+        return self.judge.best_step(
+            self.history, among={*self._inherited, *range(self._start.step + 1, self.order.steps + 1)}
+        )
 
     def _evaluate(self) -> dict[str, float]:
         return evaluate(self.stepper, self.data.evaluation, self.settings.compute_accuracy or self.judge.needs_accuracy)
@@ -107,8 +114,9 @@ class Loop:
         first = history.step - len(self._unread) + 1
         for step, (norm, loss, *others) in enumerate(torch.stack(self._unread).tolist(), first):
             self._check(step, loss, norm)
-            history.loss_sum += loss
-            history.unlogged.append([loss, *others])
+            if math.isfinite(loss):
+                history.loss_sum += loss
+                history.unlogged.append([loss, *others])
         self._unread.clear()
         self._last_read = time.monotonic()
         self.saved.begin(history)
@@ -128,7 +136,13 @@ class Loop:
         self._norm = norm
         self._overflows = 0 if math.isfinite(norm) else self._overflows + 1
         scaled = self.stepper.engine.scales_loss
-        if math.isfinite(loss) and self._overflows <= (MAX_OVERFLOWS_IN_A_ROW if scaled else 0):
+        self.history.lost_steps += not math.isfinite(loss)
+        bearable = math.isfinite(loss) or (
+            not math.isfinite(norm) and step > 1 and self.history.lost_steps <= MAX_LOST_STEPS
+        )
+        if bearable and self._overflows <= (MAX_OVERFLOWS_IN_A_ROW if scaled else 0):
+            if not math.isfinite(loss):
+                logger.warning("Step %d overflowed fp16 in its forward pass, and was skipped.", step)
             return
         what = f"The gradient's norm is {norm}" if math.isfinite(loss) else f"The loss is {loss}"
         remedy = "This model overflows fp16: set precision=bf16 or fp32" if scaled else "Check the model's weights"
@@ -160,7 +174,7 @@ class Loop:
         self.saved.begin(history)
         seconds = self._seconds() + history.reference_seconds
         train = {
-            "train_loss": history.loss_sum / history.step,
+            "train_loss": history.loss_sum / (history.step - history.lost_steps),
             "train_runtime": seconds,
             "train_samples_per_second": history.samples / seconds,
             "train_steps_per_second": history.step / seconds,

@@ -1,5 +1,6 @@
 """An update of whole tensors or of this rank's shards: schedule, clipping, loss scaling, and the state to resume."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,11 +25,26 @@ def rate_schedule(settings: OptimizerSettings, steps: int) -> Callable[[int], fl
         factor = get_scheduler(name, holder, settings.warmup(steps), steps, arguments).lr_lambdas[0]
     except (ValueError, TypeError) as error:
         raise RecipeError(f"lr_scheduler_type: {name} cannot be set up.", str(error)) from error
-    return lambda step: settings.learning_rate * float(factor(step))
+    warmup = settings.warmup(steps)
+
+    def rate(step: int) -> float:
+        if step >= warmup or (settings.warmup_type == "linear" and not settings.warmup_min_lr):
+            return settings.learning_rate * float(factor(step))
+        share = step / warmup if settings.warmup_type == "linear" else math.log(step + 1, max(warmup, 2))
+        return settings.warmup_min_lr + share * (settings.learning_rate - settings.warmup_min_lr)
+
+    return rate
 
 
 def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _norm(gradients: list[Tensor]) -> Tensor:
+    """A CPU sums a tensor's squares one after another, which over a large one loses several percent."""
+    on_host = gradients[0].device.type == "cpu"
+    pieces = [piece for whole in gradients for piece in whole.flatten().split(2**18)] if on_host else gradients
+    return nn.utils.get_total_norm(pieces).float()
 
 
 class _Gate(torch.optim.Optimizer):
@@ -84,7 +100,10 @@ class Optimizer:
     def gradients(self) -> list[Tensor]:
         """Zeros for a parameter that the step did not reach, so that which rank had which sample changes nothing."""
         for name, tensor in self.tensors.items():
-            gradient = self.parameters[name].grad
+            parameter = self.parameters[name]
+            if isinstance(parameter, DTensor):  # before torch 2.10, FSDP replaces a padded shard at the first forward
+                tensor.data = parameter.to_local().data
+            gradient = parameter.grad
             tensor.grad = torch.zeros_like(tensor) if gradient is None else _local(gradient)
         return [tensor.grad for tensor in self.tensors.values() if tensor.grad is not None]
 
@@ -92,7 +111,7 @@ class Optimizer:
     def step(self, step: int) -> Tensor:
         """Updates the weights, and returns the gradient's norm before clipping: infinite if fp16 skipped the step."""
         gate, gradients, limit = self._gate, self.gradients(), self._settings.max_grad_norm
-        squares = nn.utils.get_total_norm(gradients).float().square().to(gate.figures.device)
+        squares = _norm(gradients).square().to(gate.figures.device)
         gate.figures.grad = torch.stack([self._shards.sum(squares).sqrt(), torch.ones_like(squares)])
         self.scaler.unscale_(gate)
         norm, factor = gate.figures.grad

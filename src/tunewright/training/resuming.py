@@ -4,20 +4,21 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from tunewright.data import Samples
 from tunewright.errors import RecipeError
 from tunewright.recipe import Recipe
 from tunewright.recipe.preference import PREFERENCE_STAGES
 from tunewright.recipe.settings import SECRET_KEYS
 from tunewright.training.checkpoint import Checkpoint, latest_checkpoint, named_checkpoint
 from tunewright.training.order import Order
-from tunewright.training.run_folder import RunFolder, differences
+from tunewright.training.run_folder import RECORD, RunFolder, RunRecord, differences, read_stored
 
 logger = logging.getLogger(__name__)
 
 _WHERE_FROM = {"model_name_or_path", "cache_dir", "trust_remote_code", *SECRET_KEYS}
 
 
-def find_run(recipe: Recipe, data_fingerprint: str, order: Order) -> tuple[RunFolder, Checkpoint | None]:
+def find_run(recipe: Recipe, samples: Samples, ranks: int) -> tuple[RunFolder, Order, Checkpoint | None]:
     """The run's own latest checkpoint comes before one that the recipe names, so the same command always resumes."""
     output = recipe.output
     assert output.output_dir
@@ -27,8 +28,18 @@ def find_run(recipe: Recipe, data_fingerprint: str, order: Order) -> tuple[RunFo
         if start.is_dir() and home == (start.parent if start.name.startswith("checkpoint-") else start):
             raise RecipeError(f"output_dir: the run would replace {name}, which it starts from.", "Choose another.")
 
-    learns = _what_is_learned(recipe, data_fingerprint, order)
-    named = named_checkpoint(output.resume_from_checkpoint) if output.resume_from_checkpoint else None
+    record = read_stored(home / RECORD, RunRecord)
+    order = _order_of(recipe, samples, ranks, record)
+    learns, path = _what_is_learned(recipe, samples.fingerprint, order), output.resume_from_checkpoint
+    if (
+        path
+        and record
+        and path.resolve().parent == home
+        and not path.exists()
+        and not differences(record.learns, learns)
+    ):
+        learns, path = record.learns, None  # save_total_limit has removed it since
+    named = named_checkpoint(path) if path else None
     if named and (changed := differences(named.manifest.learns, learns)):
         logger.warning("Continuing %s with other settings: %s.", named.path, changed)
         learns["continues"] = f"{named.manifest.run} at step {named.manifest.history.step}"
@@ -48,7 +59,23 @@ def find_run(recipe: Recipe, data_fingerprint: str, order: Order) -> tuple[RunFo
         learns = named.manifest.learns
     continues = named is not None and named.path.resolve().parent == home
     folder = RunFolder(output.output_dir, learns, output.overwrite_output_dir, continues)
-    return folder, None if folder.record.finished else latest_checkpoint(folder) or named
+    folder.record.samples_per_rank = recipe.schedule.samples_per_rank
+    return folder, order, None if folder.record.finished else latest_checkpoint(folder) or named
+
+
+def _order_of(recipe: Recipe, samples: Samples, ranks: int, record: RunRecord | None) -> Order:
+    """An unfinished run that comes back on another number of cards keeps its samples per step."""
+    schedule = recipe.schedule
+    if record and not record.finished and record.samples_per_rank == schedule.samples_per_rank:
+        before, rest = divmod(record.learns["samples per step"], schedule.samples_per_rank)
+        if before != ranks and not rest:
+            order = Order(len(samples), schedule, before)
+            if not differences(record.learns, _what_is_learned(recipe, samples.fingerprint, order)):
+                logger.info(
+                    "This run began on %d ranks, and keeps its %d samples a step.", before, order.samples_per_step
+                )
+                return order
+    return Order(len(samples), schedule, ranks)
 
 
 def _what_is_learned(recipe: Recipe, data_fingerprint: str, order: Order) -> dict[str, Any]:

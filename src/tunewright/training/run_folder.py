@@ -47,6 +47,7 @@ def read_stored(path: Path, kind: type[StoredT]) -> StoredT | None:
 class RunRecord(Stored):
     run: str = Field(default_factory=lambda: uuid.uuid4().hex)
     learns: dict[str, Any]  # all that decides the weights; runs that agree on it are the same run
+    samples_per_rank: int | None = None
     finished: bool = False
     entries: list[str] = []
 
@@ -63,7 +64,7 @@ class RunFolder:
         if found and not found.learns:  # only results of `eval` or `predict` so far
             found = None
         if found and found.learns == learns and not (found.finished and overwrite):
-            self.record = found
+            self.record = found.model_copy(deep=True)
         elif found and not (overwrite or continues):
             changed = differences(found.learns, learns) or "it began at another checkpoint"
             raise RecipeError(

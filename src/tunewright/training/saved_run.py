@@ -60,7 +60,7 @@ class SavedRun:
         if self._logs or not self.engine.group.leads:
             return
         keep = {checkpoint.path.name for checkpoint in checkpoints(self.folder)}
-        if self.origin and self.origin.path.resolve().parent == self.folder.path.resolve():
+        if self.origin and self._continues_here:
             # Continuing from one of the folder's checkpoints replaces what came after it, not what came before.
             step = self.origin.manifest.history.step
             keep |= {self.origin.path.name, BOARD, TRAINER_LOG}
@@ -69,6 +69,19 @@ class SavedRun:
         with self.folder.staged() as staging:
             (staging / RECIPE).write_text(self.recipe.to_yaml(), encoding="utf-8")
         self._logs = LiveLogs(self.folder, self.recipe.output, history, self.order.steps)
+
+    def steps_kept(self) -> list[int]:
+        """Of this run's checkpoints, and of the one that it continues if that lies in this folder."""
+
+        def steps() -> list[int]:
+            kept = checkpoints(self.folder) + [self.origin] * self._continues_here
+            return [checkpoint.manifest.history.step for checkpoint in kept if checkpoint]
+
+        return self.engine.group.from_lead(steps)
+
+    @property
+    def _continues_here(self) -> bool:
+        return self.origin is not None and self.origin.path.resolve().parent == self.folder.path.resolve()
 
     def log(self, history: History, entry: dict[str, Any]) -> None:
         history.entries.append(entry)

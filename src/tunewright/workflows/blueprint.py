@@ -22,6 +22,7 @@ from tunewright.models.positions import stretched
 from tunewright.models.scorer import candidate_routes
 from tunewright.models.tuning import tune_structure
 from tunewright.models.vision import vision_parts
+from tunewright.objectives import objective_for
 from tunewright.planning.plan import Machine, Workload
 from tunewright.planning.remedies import Situation, remedies
 from tunewright.planning.savers import Savers
@@ -74,8 +75,9 @@ class Blueprint:
 
     def summary(self, data: PreparedData, order: Order, machine: Machine) -> PlanSummary:
         recipe, tuning, samples = self.recipe, self.recipe.tuning, data.train
+        groups = partial(objective_for(recipe).largest_groups, route=self.route)
         work = Workload(
-            longest=max(int(part.longest.max()) for part in [samples, *data.evaluation.values()]),
+            longest=max(int(groups(part).max()) for part in [samples, *data.evaluation.values()]),
             step_tokens=int(np.sort(samples.tokens)[-order.samples_per_step :].sum()),
             run_tokens=int(samples.tokens.sum() * order.steps / order.steps_per_epoch),
         )

@@ -156,9 +156,8 @@ class Job:
 class TrainingJob(Job):
     def train(self, observer: Observer) -> None:
         recipe, group, data = self.recipe, self.group, self.data
-        order = Order(len(data.train), recipe.schedule, group.size)
         judge = Judge(recipe.output, data.evaluation, self.objective)
-        folder, origin = group.from_lead(partial(find_run, recipe, data.train.fingerprint, order))
+        folder, order, origin = group.from_lead(partial(find_run, recipe, data.train, group.size))
         if folder.record.finished:
             logger.info("%s already holds this run, finished. To run it again, set overwrite_output_dir.", folder.path)
             return

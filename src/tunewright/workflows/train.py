@@ -20,7 +20,8 @@ class TrainResult:
 
 def train(recipe: Recipe, observer: Observer | None = None, device: Device | None = None) -> TrainResult:
     """`observer` sees nothing of ranks that are launched from here: rank 0 draws its own progress."""
-    if ranks := 0 if device else ranks_to_launch(0 if recipe.compute.use_cpu else visible_cards()):
+    cards = 0 if device or recipe.compute.use_cpu else visible_cards()
+    if not device and (ranks := ranks_to_launch(cards, recipe.compute.offload != "none")):
         launch(recipe, ranks)
     else:
         from tunewright.workflows.blueprint import working_device

@@ -22,7 +22,7 @@ def shard(units: Iterable[nn.Module], memory: MemoryModel, device: Device, dtype
     # Adapters stay in fp32. Whole layers travel in the compute dtype, which halves the traffic.
     travel = dtype if memory.shape.trains_layers else None
     precision = MixedPrecisionPolicy(travel, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    offload = OffloadPolicy() if memory.offload == "none" else CPUOffloadPolicy(pin_memory=not device.card.is_host)
+    offload = OffloadPolicy() if memory.offload == "none" else CPUOffloadPolicy(pin_memory=memory.pins)
     for unit in units:
         frozen = {parameter for parameter in unit.parameters() if not parameter.requires_grad}
         fully_shard(

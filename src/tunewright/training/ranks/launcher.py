@@ -39,15 +39,15 @@ def _hosts() -> int:
     return max(_variable("NNODES", 1), _variable("MAX_NNODES", 1))
 
 
-def ranks_to_launch(cards: int) -> int:
-    """On this host; 0 when this process is to train by itself."""
+def ranks_to_launch(cards: int, offloads: bool = False) -> int:
+    """On this host; 0 when this process is to train by itself. One that offloads can only recover by a restart."""
     ranks = _variable("NPROC_PER_NODE", max(cards, 1))
     if is_launched():
         return 0
     if ranks > cards > 0:
         raise RecipeError(f"NPROC_PER_NODE is {ranks}, and {cards} card(s) are visible.", "Lower it, or unset it.")
     forced = os.environ.get("FORCE_TORCHRUN", "").lower() in ("1", "true", "y")
-    return ranks if forced or ranks > 1 or _hosts() > 1 else 0
+    return ranks if forced or (offloads and cards) or ranks > 1 or _hosts() > 1 else 0
 
 
 def launch(recipe: Recipe, ranks: int) -> None:
@@ -101,8 +101,7 @@ def _attempt(recipe: Recipe, ranks: int, folder: Path, shrinks: int) -> Report |
         agent = psutil.Popen(command, env=_environment(ranks, folder, shrinks), stderr=stderr, start_new_session=True)
         family: set[psutil.Process] = set()
         try:
-            with handling_stops(lambda: _signal(agent.children() or [agent], signal.SIGTERM)):
-                _watch(agent, folder, family)
+            _watch(agent, folder, family)
         finally:
             _signal([agent, *family], signal.SIGKILL)
             agent.wait()
@@ -118,14 +117,21 @@ def _attempt(recipe: Recipe, ranks: int, folder: Path, shrinks: int) -> Report |
 def _watch(agent: psutil.Popen, folder: Path, family: set[psutil.Process]) -> None:
     """Until torchrun ends. It waits half a minute for ranks that hang after a failure; we do not."""
     restarts = _variable("MAX_RESTARTS", 0) > 0
-    while True:
-        with suppress(psutil.Error):
-            family.update(agent.children(recursive=True))
-        with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
-            agent.wait(0.25)
-            return
-        if not restarts and any(time.time() - report.time > GRACE_SECONDS for report in reports_in(folder)):
-            return
+
+    def stop() -> None:
+        nonlocal restarts
+        restarts = False  # ranks that save and stop look to torchrun like ranks that failed
+        for earlier in folder.glob("*.report"):
+            earlier.unlink()
+        _signal(agent.children() or [agent], signal.SIGTERM)
+
+    with handling_stops(stop):
+        while restarts or all(time.time() - report.time < GRACE_SECONDS for report in reports_in(folder)):
+            with suppress(psutil.Error):
+                family.update(agent.children(recursive=True))
+            with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
+                agent.wait(0.25)
+                return
 
 
 def _signal(processes: list[psutil.Process], number: int) -> None:
