@@ -35,7 +35,7 @@ ddp_timeout=180000000, log_level_replica=error, logging_nan_inf_filter=True
 
 
 def crash(error, frame="forward", rank=""):
-    lines = ["Traceback (most recent call last):", f'  File "/work/train.py", line 7, in {frame}', "    go()", error]
+    lines = ["Traceback (most recent call last):", f'  File "/app/train.py", line 7, in {frame}', "    go()", error]
     return "".join(f"{rank}{line}\n" for line in lines)
 
 
