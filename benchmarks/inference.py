@@ -36,7 +36,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=64, help="max_new_tokens")
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--peer-requests", type=int, help="send LLaMA-Factory's server only the first n prompts")
-    runs = ["predict", "predict:16", "predict:32", "predict:64", "api", "api:1", "api:16"]
+    runs = ["predict", "predict:8", "predict:16", "predict:32", "api", "api:1", "api:16"]
     hint = "ours, or after a colon LLaMA-Factory's batch size or MAX_CONCURRENT"
     parser.add_argument("--runs", nargs="*", default=runs, help=hint)
     parser.add_argument("--out", type=Path, default=Path("saves/benchmark-inference"))
