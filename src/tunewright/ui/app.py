@@ -30,14 +30,15 @@ def create_app(workspace: Workspace, password: str | None) -> FastAPI:
     def home(request: Request) -> RedirectResponse:
         return RedirectResponse("zh/" if request.headers.get("accept-language", "").startswith("zh") else "en/")
 
+    style = files(__package__).joinpath("style.css").read_text("utf-8")
     for lang in LANGUAGES:
         gr.mount_gradio_app(
             app,
             _pages(shared, Words(lang)),
             f"/{lang}",
             theme=_theme(),
-            css=files(__package__).joinpath("style.css").read_text("utf-8"),
-            head='<link rel="icon" href="data:,">',
+            # Not as `css`, whose selectors Gradio rewrites, splitting them at every comma.
+            head=f'<link rel="icon" href="data:,"><style>{style}</style>',
             footer_links=[],
             run_history=False,
             max_file_size=LARGEST_UPLOAD,

@@ -14,7 +14,7 @@ import numpy as np
 
 TRAINER_LOG = "trainer_log.jsonl"
 MOST_POINTS, MOST_MARKED = 300, 30
-_NOT_CURVES = ("current_steps", "total_steps", "epoch", "percentage", "total_tokens", "peak_memory_bytes")
+_NOT_CURVES = ("_steps", "epoch", "percentage", "total_tokens", "_bytes", "runtime", "_per_second")  # endings of names
 Series = tuple[np.ndarray, np.ndarray]  # steps, and values
 
 
@@ -49,9 +49,15 @@ class LogReader:
                 file.seek(self._offset)
                 for entry in entries_in(self._whole_lines(file)):
                     for name, value in entry.items():
-                        if name not in _NOT_CURVES and type(value) in (float, int) and math.isfinite(value):
-                            self._points[name].extend((entry["current_steps"], value))
-            return {name: _thinned(np.array(points).reshape(-1, 2)) for name, points in self._points.items()}
+                        if type(value) in (float, int) and math.isfinite(value):
+                            self._add(self._points[name], entry["current_steps"], value)
+            curves = {name: points for name, points in self._points.items() if not name.endswith(_NOT_CURVES)}
+            return {name: _thinned(np.array(points).reshape(-1, 2)) for name, points in curves.items()}
+
+    @staticmethod
+    def _add(points: "array[float]", step: int, value: float) -> None:
+        if not points or points[-2] != step:  # an evaluation's line repeats some of its step's figures
+            points.extend((step, value))
 
     def _whole_lines(self, file: Iterable[bytes]) -> Iterator[bytes]:
         for line in file:
@@ -86,10 +92,9 @@ def charts_of_run(series: Mapping[str, Series]) -> list[Chart]:
     """A chart for each metric, the loss first. A metric shares one with its evaluation."""
     groups: dict[str, dict[str, Series]] = defaultdict(dict)
     for name in sorted(series, key=lambda name: (name.startswith("eval_"), name)):
-        groups["loss" if name.endswith("_loss") and "eval_" in name else name.removeprefix("eval_")][name] = series[
-            name
-        ]
-    return [chart(title, groups[title]) for title in sorted(groups, key=_importance)]
+        metric = "loss" if name.startswith("eval_") and name.endswith("_loss") else name.removeprefix("eval_")
+        groups[metric][name] = series[name]
+    return [chart(next(iter(groups[name])), groups[name]) for name in sorted(groups, key=_importance)]
 
 
 def charts_across(runs: Mapping[str, Mapping[str, Series]]) -> list[Chart]:

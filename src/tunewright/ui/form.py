@@ -62,6 +62,8 @@ def filled(document: Mapping[str, Any]) -> dict[str, Any]:
         key, text = _today(written), as_text(value)
         if key == "enable_thinking" and value is None:  # the one key whose null is not its default
             text = "null"
+        elif value is False and key in FIELDS and "no" in options(key):  # as a YAML 1.1 tool rewrites it
+            text = "no"
         if key in SECRET_KEYS or not text:
             continue
         if key == "dataset":

@@ -25,7 +25,7 @@ def summary(overview: DataOverview) -> dict[str, Any]:
         "held_out": sum(split.samples for split in overview.splits[1:]),
         "warnings": [line for dataset in overview.datasets for line in dataset.warnings()],
         "histogram": [bar._asdict() for bar in overview.histogram],
-        "examples": [_stretches(example) for example in overview.examples],
+        "examples": [(each.title.partition(", ")[2], _stretches(each)) for each in overview.examples],
     }
 
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from tunewright.errors import DataError, TunewrightError
 from tunewright.recipe import read_recipe
 from tunewright.ui import form
-from tunewright.ui.pages.parts import Site, button, on, view
+from tunewright.ui.pages.parts import Site, button, consuming, on, view
 
 SAMPLING = {"temperature": "temperature", "top_p": "top_p", "max_new_tokens": "max_tokens"}  # and the API's names
 IMAGE_SIDE, THUMBNAIL_SIDE = 2048, 240
@@ -55,7 +55,9 @@ def chat_page(site: Site) -> None:
         with gr.Column(elem_classes="card"):
             hint = t("A run, one of its checkpoints, or any model.")
             chosen = gr.Dropdown([], label=t("Model"), info=hint, allow_custom_value=True, elem_id="chat-model")
-            with_base = gr.Checkbox(True, label=t("Beside the base model (twice the memory)"))
+            with_base = gr.Checkbox(
+                True, label=t("Compare with the base model"), info=t("Takes twice the memory."), elem_classes="setting"
+            )
             with gr.Row():
                 load, unload = (
                     gr.Button(t("Load"), variant="primary", min_width=80),
@@ -69,7 +71,7 @@ def chat_page(site: Site) -> None:
                 question = gr.Textbox(placeholder=t("Ask something"), container=False, elem_id="question")
                 attach = gr.UploadButton(t("Image"), scale=0, min_width=80, elem_id="upload-image")
                 send, clear = button(t("Send"), variant="primary", min_width=80), button(t("Clear"), min_width=80)
-    history = gr.State([Turn()])  # the last turn is the one being written
+        history = gr.State([Turn()])  # the last turn is the one being written
     page = [notice, transcript, history]
 
     def drawn(turns: list[Turn], note: str = "") -> tuple[str, str, list[Turn]]:
@@ -129,7 +131,7 @@ def chat_page(site: Site) -> None:
 
     on(tab.select, opened, [chosen, history], [chosen, *page])
     on(load.click, load_models, [chosen, with_base], page)
-    on(attach.upload, add_image, [attach, history], page)
+    on(attach.upload, consuming(add_image), [attach, history], page)
     asking = on([question.submit, send.click], ask, [question, system, history, *sampling], [question, *page])
     on(unload.click, unload_models, None, page, cancels=asking)
     on(clear.click, lambda: drawn([Turn()]), None, page, cancels=asking)

@@ -8,7 +8,7 @@ import gradio as gr
 
 from tunewright.doctor import diagnose
 from tunewright.ui.jobs import Child
-from tunewright.ui.pages.parts import Site, button, on, view
+from tunewright.ui.pages.parts import Site, button, consuming, on, view
 
 
 def doctor_page(site: Site) -> None:
@@ -41,5 +41,5 @@ def doctor_page(site: Site) -> None:
         yield t.show.machine(report) if report else t.failure(said)
 
     on(explain.click, explain_text, log, diagnosis)
-    on(upload.upload, explain_file, upload, diagnosis)
+    on(upload.upload, consuming(explain_file), upload, diagnosis)
     on(check.click, check_machine, None, machine)

@@ -16,6 +16,28 @@ from tunewright.ui.form import as_text, options
 from tunewright.ui.runs import Run, Workspace
 from tunewright.ui.words import Words
 
+# For the keys that a newcomer meets. The rest go by their own names.
+TITLES = {
+    "model_name_or_path": "Model",
+    "dataset": "Data",
+    "stage": "Stage",
+    "finetuning_type": "Method",
+    "learning_rate": "Learning rate",
+    "num_train_epochs": "Epochs",
+    "per_device_train_batch_size": "Batch size",
+    "cutoff_len": "Longest sample",
+    "val_size": "Held out",
+    "output_dir": "Run folder",
+    "eval_dataset": "Data",
+    "temperature": "Temperature",
+    "top_p": "Top-p",
+    "max_new_tokens": "Longest answer",
+    "do_sample": "Sampling",
+    "export_dir": "Folder",
+    "export_format": "Format",
+    "export_gguf_type": "GGUF precision",
+    "export_size": "Shard size",
+}
 REFRESH_SECONDS = 1
 FOLLOWED_LOGS = 32
 # Handlers show their own progress, are no API, and do not hold up the same thing in another window.
@@ -51,11 +73,24 @@ class Site:
             raise RecipeError(self.t("{name} is still training. Stop it, or wait for it.", name=busy[0].name))
         self.shared.models.unload()
 
-    def setting(self, key: str, title: str = "", value: str = "", placeholder: str = "", page: str = "key") -> Any:
+    def _looks(self, key: str, page: str) -> dict[str, Any]:
+        label, info = self.t(TITLES.get(key, key)), self.t.describe(key)
+        return {
+            "label": label,
+            "info": info,
+            "elem_id": f"{page}-{key}",
+            "elem_classes": "setting",
+            "interactive": True,
+        }
+
+    def picker(self, key: str, page: str = "key", **looks: Any) -> gr.Dropdown:
+        """For a key that takes any text, and has suggestions."""
+        return gr.Dropdown([], allow_custom_value=True, **self._looks(key, page) | looks)
+
+    def setting(self, key: str, value: str = "", placeholder: str = "", page: str = "key", titled: bool = True) -> Any:
         """A field for a key, whose help, choices and default are the schema's."""
-        default = as_text(FIELDS[key].default)
-        looks: dict[str, Any] = {"label": title or key, "info": self.t.describe(key), "elem_id": f"{page}-{key}"}
-        looks |= {"value": value, "interactive": True, "elem_classes": "setting"}
+        default, looks = as_text(FIELDS[key].default), self._looks(key, page) | {"value": value}
+        looks |= {} if titled else {"label": key}
         if choices := options(key):
             unset = self.t("{value} (default)", value=default) if default else self.t("unset")
             return gr.Dropdown([(unset, ""), *choices], filterable=False, **looks)
@@ -65,7 +100,10 @@ class Site:
     def live(
         self, tab: gr.Tab, draw: Callable[..., Sequence[Any]], inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> gr.Timer:
-        """Redraws while the tab is open. Only what changed is sent, so that folds, scrolling and selections stay."""
+        """Redraws while the tab is open. Only what changed is sent, so that folds, scrolling and selections stay.
+
+        Call it inside the tab: Gradio takes any other child of the tabs, even a timer, for one more tab.
+        """
         timer, shown = gr.Timer(REFRESH_SECONDS, active=False), gr.State([None] * len(outputs))
 
         def redraw(before: list[int], *values: Any) -> list[Any]:
@@ -81,6 +119,18 @@ class Site:
         triggers = [timer.tick, tab.select, *(each.change for each in inputs)]
         on(triggers, redraw, [shown, *inputs], [shown, *outputs], trigger_mode="always_last")
         return timer
+
+
+def consuming(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """For a handler whose first input is an upload, which may hold secrets and must not stay in Gradio's cache."""
+
+    def handle(upload: str, *others: Any) -> Any:
+        try:
+            return handler(upload, *others)
+        finally:
+            Path(upload).unlink(missing_ok=True)
+
+    return handle
 
 
 def offer(names: Iterable[str], chosen: str | None) -> gr.Dropdown:

@@ -16,19 +16,13 @@ from tunewright.recipe.documents import read_document, write_yaml
 from tunewright.recipe.settings import SECRET_KEYS, SECTIONS
 from tunewright.ui import form
 from tunewright.ui.jobs import Child
-from tunewright.ui.pages.parts import HANDLING, Site, on, view
+from tunewright.ui.pages.parts import HANDLING, Site, consuming, on, view
 from tunewright.ui.pages.training import TrainingPage
 
-IN_VIEW = {
-    "stage": "Stage",
-    "finetuning_type": "Method",
-    "learning_rate": "Learning rate",
-    "num_train_epochs": "Epochs",
-    "per_device_train_batch_size": "Batch size",
-    "cutoff_len": "Longest sample",
-    "val_size": "Held out",
-    "output_dir": "Run folder",
-}
+IN_VIEW = (
+    *("stage", "finetuning_type", "learning_rate", "num_train_epochs"),
+    *("per_device_train_batch_size", "cutoff_len", "val_size", "output_dir"),
+)
 # A new form differs from the recipe's defaults only so that there are curves to watch.
 EVALUATION = {"eval_strategy": "steps", "eval_steps": "0.1"}
 OPENING = {"logging_steps": "5", "val_size": "0.05", **EVALUATION}
@@ -55,29 +49,23 @@ class SetupPage:
     def _recipe_side(self) -> None:
         t, fields = self.t, self.fields
 
-        def picker(key: str, title: str, info: str, **looks: Any) -> gr.Dropdown:
-            looks |= {"elem_id": f"key-{key}", "elem_classes": "setting", "interactive": True}
-            fields[key] = gr.Dropdown([], label=title, info=info, allow_custom_value=True, **looks)
-            return fields[key]
-
         with gr.Column(elem_classes="card"):
-            picker("model_name_or_path", t("Model"), t.describe("model_name_or_path"), value="")
+            fields["model_name_or_path"] = self.site.picker("model_name_or_path", value="")
             with gr.Row():
                 hint = t("Choose from the data folder, or upload JSON, JSONL, CSV, Excel, Parquet or text.")
-                dataset = picker("dataset", t("Data"), hint, multiselect=True)
-                upload = gr.UploadButton(t("Upload"), scale=0, min_width=100, elem_id="upload-data")
+                fields["dataset"] = self.dataset = self.site.picker("dataset", info=hint, multiselect=True)
+                self.upload = gr.UploadButton(t("Upload"), scale=0, min_width=100, elem_id="upload-data")
             with gr.Column(elem_classes="grid"):
-                for key, title in IN_VIEW.items():
+                for key in IN_VIEW:
                     placeholder = t("{folder}/(date and time)", folder=self.workspace.runs_dir) * (key == "output_dir")
-                    fields[key] = self.site.setting(key, t(title), OPENING.get(key, ""), placeholder)
-        self.upload, self.dataset = upload, dataset
+                    fields[key] = self.site.setting(key, OPENING.get(key, ""), placeholder)
         with gr.Accordion(t("All settings"), open=False, elem_classes="card"):
             for name in [name for name in SECTIONS if name != "export"]:
                 with gr.Accordion(t(name.capitalize()), open=False), gr.Column(elem_classes="grid"):
                     for key in SECTIONS[name].model_fields:
                         if key not in fields and key not in SECRET_KEYS:
                             placeholder = str(self.workspace.data_dir) * (key == "dataset_dir")
-                            fields[key] = self.site.setting(key, value=OPENING.get(key, ""), placeholder=placeholder)
+                            fields[key] = self.site.setting(key, OPENING.get(key, ""), placeholder, titled=False)
             hint = t("One `key=value` on each line, such as `deepspeed=ds_z2.json`.")
             looks: dict[str, Any] = {"elem_id": f"key-{form.OTHER}", "elem_classes": "setting"}
             fields[form.OTHER] = gr.Textbox(label=t("Other keys"), info=hint, lines=2, **looks)
@@ -96,11 +84,11 @@ class SetupPage:
         with gr.Column(elem_classes="card"):
             with gr.Row(elem_classes="heading"):
                 view(t.show.title(t("Plan")))
-                cards = [(t("This machine"), ""), *(card.name for card in CARDS)]
-                counts = [(f"× {count}", str(count)) for count in (1, 2, 4, 8, 16, 32, 64)]
+                cards = [(t("This machine"), ""), *((card.name, card.name) for card in CARDS)]
+                counts = [(t("Cards: auto"), ""), *((f"× {2**power}", str(2**power)) for power in range(7))]
                 looks: dict[str, Any] = {"container": False, "filterable": False, "interactive": True, "scale": 0}
                 self.card = gr.Dropdown(cards, value="", label=t("Card"), min_width=150, **looks)
-                self.count = gr.Dropdown(counts, value="1", label=t("Cards"), min_width=90, **looks)
+                self.count = gr.Dropdown(counts, value="", label=t("Cards"), min_width=140, **looks)
             empty = t("Whether the job fits in memory, here or on another card, before any weights are loaded.")
             self.planned = view(t.show.empty(empty), elem_id="plan")
             self.fixes = gr.Radio(label=t("Choose a fix to apply it"), visible=False, interactive=True, elem_id="fixes")
@@ -112,8 +100,8 @@ class SetupPage:
     def hand_over_to(self, training: TrainingPage) -> None:
         """Connects the buttons, some of which lead to the other page or come from it."""
         everything, file = [*self.notices, *self.fields.values()], gr.Textbox(visible="hidden")
-        on(self.upload.upload, self._keep, [self.upload, self.dataset], [*self.notices, self.dataset])
-        on(self.load.upload, self._fill, self.load, everything)
+        on(self.upload.upload, consuming(self._keep), [self.upload, self.dataset], [*self.notices, self.dataset])
+        on(self.load.upload, consuming(self._fill), self.load, everything)
         on(self.save.click, self._as_file, self.inputs, [*self.notices, file]).then(None, file, js=DOWNLOAD, **HANDLING)
         on(self.preview.click, self._preview, self.inputs, [*self.notices, self.previewed])
         planning = self._plan, self.inputs | {self.card, self.count}, [*self.notices, self.planned, self.fixes]
@@ -215,19 +203,14 @@ class SetupPage:
         )
 
     def _plan(self, values: Values) -> Iterator[Values]:
-        words = [
-            "plan",
-            "--json",
-            "--devices",
-            values[self.count],
-            *["--device", values[self.card]] * bool(values[self.card]),
-        ]
+        where = form.given({"device": values[self.card], "devices": values[self.count]})
+        words = ["plan", "--json", *form.flags(where)]
 
         def draw(plan: dict[str, Any], said: Any) -> Values:
             # The others need more cards, or another.
             changes = [fix["change"].removesuffix(f" on {plan['devices']} cards") for fix in plan["suggestions"]]
             fixes = [change for change in changes if all("=" in word for word in change.split())]
-            notes = re.findall(r"(?m)^(?:note|warning): (.*)", said.log)
+            notes = re.findall(r"(?m)^(?:note|warning): (?!Dropped )(.*)", said.log)  # the preview has those
             offered = gr.Radio(fixes, value=None, visible=bool(fixes))
             return {self.planned: self.t.show.plan(plan, notes), self.fixes: offered}
 

@@ -1,7 +1,7 @@
 """Evaluate and Export. Each runs a command on a run's folder, and shows what that left there."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -27,11 +27,19 @@ def evaluate_page(site: Site) -> None:
         with suppress(OSError, ValueError), (run.path / PREDICTIONS).open("rb") as file:
             rows = [json.loads(line) for line in islice(file, ANSWERS_SHOWN)]
         empty = t("Both models answer the held-out rows, or the data named here, and their answers are scored.")
-        names = [name for name in scores if not name.startswith("predict_base_")]
+        names = [name for name in scores if not name.startswith(("predict_base_", "predict_samples_"))]
         return t.show.predictions(names, scores, rows, run.path / PREDICTIONS) if scores else t.show.blank(empty)
 
-    keys = "eval_dataset", "max_samples", "max_new_tokens", "do_sample"
-    _command_page(site, t("Evaluate"), t("Predict and score"), ["predict", "--compare"], keys, result)
+    def fields() -> dict[str, Any]:
+        data = site.picker(
+            "eval_dataset", "predict", info=t("If empty, the rows that the run held out."), multiselect=True
+        )
+        on(tab.select, lambda: gr.Dropdown(site.workspace.datasets()), None, data)
+        keys = "max_new_tokens", "do_sample", "temperature"
+        return {"eval_dataset": data} | {key: site.setting(key, page="predict") for key in keys}
+
+    with gr.Tab(t("Evaluate")) as tab:
+        _command_page(site, tab, t("Predict and score"), ["predict", "--compare"], fields, result)
 
 
 def export_page(site: Site) -> None:
@@ -42,17 +50,27 @@ def export_page(site: Site) -> None:
             return t.show.exported(tail(job.log))
         return t.show.blank(t("Merges the adapter into the model, reads the result back, and checks its output."))
 
-    _command_page(site, t("Export"), t("Export the model"), ["export"], list(SECTIONS["export"].model_fields), result)
+    def fields() -> dict[str, Any]:
+        hints = {"export_dir": t("Inside the run's folder")}
+        return {key: site.setting(key, "", hints.get(key, ""), "export") for key in SECTIONS["export"].model_fields}
+
+    with gr.Tab(t("Export")) as tab:
+        _command_page(site, tab, t("Export the model"), ["export"], fields, result)
 
 
 def _command_page(
-    site: Site, title: str, action: str, words: list[str], keys: Sequence[str], result: Callable[[Run, Job], str]
+    site: Site,
+    tab: gr.Tab,
+    action: str,
+    words: list[str],
+    make_fields: Callable[[], dict[str, Any]],
+    result: Callable[[Run, Job], str],
 ) -> None:
     t, workspace, (command, *flags) = site.t, site.workspace, words
-    with gr.Tab(title) as tab, gr.Row(elem_classes="sidebar"):
+    with gr.Row(elem_classes="sidebar"):
         with gr.Column(elem_classes="card"):
             chosen = gr.Dropdown([], label=t("Run"), filterable=False, elem_id=f"{command}-run")
-            fields = [site.setting(key, page=command) for key in keys]
+            fields = make_fields()
             start, stop = gr.Button(action, variant="primary"), gr.Button(t("Stop"), visible=False)
         with gr.Column():
             notice, panel = view(), view(elem_id=command)
@@ -70,9 +88,9 @@ def _command_page(
                 shown = result(run, job)
         return [shown, gr.update(visible=not is_running, interactive=bool(name)), gr.update(visible=is_running)]
 
-    def begin(name: str, *texts: str) -> str:
+    def begin(name: str, *texts: Any) -> str:
         try:
-            run, given = workspace.run(name), form.given(dict(zip(keys, texts, strict=True)))
+            run, given = workspace.run(name), form.given(dict(zip(fields, texts, strict=True)))
             if "eval_dataset" in given:
                 given["dataset_dir"] = str(workspace.data_dir)
             places = {"model_name_or_path": name, "dataset": "?", "dataset_dir": workspace.data_dir}
@@ -90,5 +108,5 @@ def _command_page(
         chosen,
         chosen,
     )
-    on(start.click, begin, [chosen, *fields], notice)
+    on(start.click, begin, [chosen, *fields.values()], notice)
     on(stop.click, lambda name: Job(workspace.run(name).path, command).stop(), chosen)

@@ -1,12 +1,14 @@
 """Training: one run as it goes, or as it ended."""
 
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import gradio as gr
 
 from tunewright.errors import TunewrightError
 from tunewright.ui.curves import charts_of_run
-from tunewright.ui.pages.parts import Site, button, offer, on, view
+from tunewright.ui.pages.parts import REFRESH_SECONDS, Site, button, offer, on, view
 
 LOG_LINES = 200
 
@@ -23,13 +25,13 @@ class TrainingPage:
                 self.edit = button(t("Edit as a new run"), visible=False, min_width=160)
             notice = view()
             panels = [view(elem_id=name) for name in ("failure", "status", "curves", "log")]
-        timer = site.live(tab, self._draw, [self.chosen], [*panels, stop, resume, self.edit])
+            timer = site.live(tab, self._draw, [self.chosen], [*panels, stop, resume, self.edit])
         self.openers = [site.tabs, self.chosen, timer]
         on(tab.select, self._offer, self.chosen, self.chosen)
         on(site.blocks.load, self._pick_up, None, self.openers)
         on(stop.click, self._stop, self.chosen, notice)
         on(resume.click, self._resume, self.chosen, notice)
-        on([self.chosen.change, panels[0].change, resume.change], lambda: "", None, notice)
+        on(self.chosen.change, lambda: "", None, notice)
 
     def opened(self, name: str) -> dict[Any, Any]:
         return dict(
@@ -55,18 +57,22 @@ class TrainingPage:
             ]
         run = self.workspace.run(name)
         failed, has_recipe = run.state == "failed", run.recipe_file.exists()
+        lines = [line for line in run.log.splitlines() if " DEBUG " not in line]
         buttons = run.is_active, has_recipe and run.state in ("stopped", "failed"), has_recipe
         return [
             t.failure(run.failure) if failed else "",
             show.status(run) if run.latest or not failed else "",
             show.charts(charts_of_run(self.site.shared.reader(run.path).series()), lead=True),
-            "" if failed else show.log("\n".join(run.log.splitlines()[-LOG_LINES:])),
+            "" if failed else show.log("\n".join(lines[-LOG_LINES:])),
             *(gr.update(visible=visible) for visible in buttons),
         ]
 
-    def _stop(self, name: str) -> str:
+    def _stop(self, name: str) -> Iterator[str]:
         self.workspace.run(name).stop()
-        return self.t.show.notice(self.t("The run will save a checkpoint after this step, and stop."))
+        while self.workspace.run(name).is_active:
+            yield self.t.show.notice(self.t("The run will save a checkpoint after this step, and stop."))
+            time.sleep(REFRESH_SECONDS)
+        yield ""
 
     def _resume(self, name: str) -> str:
         try:
