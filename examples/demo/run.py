@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from logging import ERROR, getLogger
 from pathlib import Path
 
 from orders import TRAINING, UNSEEN, orders
@@ -13,6 +14,7 @@ DATA, RUN = Path("saves/demo-data/orders.jsonl"), Path("saves/demo")
 
 def compare(rows: list[dict[str, str]]) -> None:
     """With stock PEFT and transformers, as any user of the adapter would."""
+    getLogger("bitsandbytes").setLevel(ERROR)
     import torch
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoTokenizer, logging
