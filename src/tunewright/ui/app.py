@@ -81,6 +81,7 @@ def _theme() -> gr.Theme:
         input_border_width="1px",
         input_border_color="*neutral_300",
         input_border_color_focus="*primary_600",
+        input_placeholder_color_dark="*neutral_400",
         input_padding="8px 10px",
         button_border_width="1px",
         button_large_text_size="*text_md",

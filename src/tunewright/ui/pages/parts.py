@@ -89,8 +89,8 @@ class Site:
 
     def setting(self, key: str, value: str = "", placeholder: str = "", page: str = "key", titled: bool = True) -> Any:
         """A field for a key, whose help, choices and default are the schema's."""
-        default, looks = as_text(FIELDS[key].default), self._looks(key, page) | {"value": value}
-        looks |= {} if titled else {"label": key}
+        default, looks = as_text(FIELDS[key].default), self._looks(key, page)
+        looks.update(value=value, label=looks["label"] if titled else key)
         if choices := options(key):
             unset = self.t("{value} (default)", value=default) if default else self.t("unset")
             return gr.Dropdown([(unset, ""), *choices], filterable=False, **looks)

@@ -20,7 +20,7 @@ class TrainingPage:
         with gr.Tab(t("Training"), id="training") as tab:
             with gr.Row(elem_classes="toolbar"):
                 self.chosen = gr.Dropdown([], label=t("Run"), container=False, filterable=False, elem_id="run")
-                stop = button(t("Stop and save"), visible=False)
+                stop = button(t("Stop and save"), visible=False, min_width=140)
                 resume = button(t("Resume"), variant="primary", visible=False)
                 self.edit = button(t("Edit as a new run"), visible=False, min_width=160)
             notice = view()
