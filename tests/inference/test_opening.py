@@ -76,3 +76,8 @@ def test_opening_needs_no_torch(adapted):
         f"import sys, tunewright.workflows.opening as o; o.open_recipe({adapted['output_dir']!r}); print(*sys.modules)"
     )
     assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+def test_a_split_that_training_did_not_hold_out_is_refused(adapted):
+    with pytest.raises(RecipeError, match="val_size differs from the run's"):
+        open_recipe(adapted["output_dir"], val_size=5)

@@ -35,7 +35,8 @@ class _ApplyFormula(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
-        return None, ctx.formula.backward(grad, *ctx.saved_tensors, *ctx.arguments), None
+        # One layout, whatever came before, so that a compiled formula is not compiled again.
+        return None, ctx.formula.backward(grad.contiguous(), *ctx.saved_tensors, *ctx.arguments), None
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 Source = str | PathLike[str] | Mapping[str, Any]
 SAVED_RECIPE, SAVED_TEMPLATE = "training_args.yaml", "chat_template.jinja"
+_SPLIT_KEYS = ("val_size", "max_samples", "seed", "mix_strategy")
 # Other refusals concern training alone, so a model that was trained elsewhere with them can still be used.
 _REFUSED_HERE = (
     *("adapter_folder", "finetuning_type", "mixture_of_depths", "quantization_method", "split_special_tokens"),
@@ -126,6 +127,14 @@ def _tuned_in(folder: Path, given: Recipe, overrides: Collection[str]) -> Recipe
             f"Finish it with `tunewright train`, or give a checkpoint, such as {folder / f'checkpoint-{steps[-1]}'}."
             if steps
             else "Run `tunewright train` first. To use the model that the recipe starts from, add do_train=false.",
+        )
+
+    if given.data.val_size and (
+        moved := [key for key in _SPLIT_KEYS if given.resolved()[key] != trained.resolved()[key]]
+    ):
+        raise RecipeError(
+            f"{moved[0]} differs from the run's, so val_size would hold out rows that it was trained on.",
+            "Leave it as it was, or score other data with eval_dataset.",
         )
 
     fixed = {name: getattr(trained, name) for name in ("model", "tuning", "encoding", "preference")}
