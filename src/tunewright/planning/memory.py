@@ -113,9 +113,11 @@ class MemoryModel:
 
     @property
     def _mapped_bytes(self) -> int:
-        """On a CPU, the checkpoint's pages stay mapped beside the stacked copies that fused layers make of them."""
+        """On a CPU, the checkpoint's pages stay mapped beside the quantised or stacked copies of them."""
         shape, widths = self.shape, self.shape.widths
-        if self.route is not Route.FUSED or self.is_sharded or self.savers.quantization_bit:
+        if self.savers.quantization_bit:
+            return shape.quantisable * 2
+        if self.route is not Route.FUSED or self.is_sharded:
             return 0
         stacked = widths.hidden * ((widths.heads + 2 * widths.kv_heads) * widths.head + 2 * widths.intermediate)
         return stacked * (shape.layers - shape.layers_with_gradients * shape.trains_layers) * 2
