@@ -10,7 +10,8 @@ from tunewright.planning.savers import Savers
 from tunewright.planning.shape import ModelShape, Route
 from tunewright.recipe.settings import ComputeSettings
 
-HEADROOM = 0.97  # the share of free memory that a plan may use
+# The share of free memory that a plan may use. A CPU's heap fragments, and running out there kills the process.
+CARD_HEADROOM, HOST_HEADROOM = 0.97, 0.85
 # A micro-batch that keeps the device busy this long gains nothing by growing.
 FULL_SECONDS = 0.5
 FULL_TOKENS = (2048, 32768)
@@ -39,6 +40,10 @@ class Machine:
     process_bytes: int
     can_compile: bool
 
+    @property
+    def headroom(self) -> float:
+        return HOST_HEADROOM if self.card.is_host else CARD_HEADROOM
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -51,7 +56,7 @@ class Plan:
 
     @property
     def room(self) -> int:
-        return int(HEADROOM * self.machine.device_bytes)
+        return int(self.machine.headroom * self.machine.device_bytes)
 
     def recomputed(self, tokens: int) -> int:
         """The fewest layers to recompute so that a micro-batch of `tokens` fits."""
@@ -90,7 +95,9 @@ class Plan:
     def shrunk(self) -> "Plan | None":
         """A plan for less memory than this one turned out to need, or None when there is nothing left to give."""
         fixed = self.memory.on_device(0, 0).total
-        machine = replace(self.machine, device_bytes=int((fixed + (self.peak.total - fixed) // 2) / HEADROOM))
+        machine = replace(
+            self.machine, device_bytes=int((fixed + (self.peak.total - fixed) // 2) / self.machine.headroom)
+        )
         smaller = replace(self, machine=machine, budget=max(self.budget // 2, min(self.budget, 64)))
         return smaller if smaller.peak.total < self.peak.total or smaller.budget < self.budget else None
 
