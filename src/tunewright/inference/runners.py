@@ -17,8 +17,8 @@ from tunewright.data.sample import TokenSequence
 from tunewright.devices import Device
 from tunewright.inference.request import Generation
 from tunewright.inference.shelves import Shelves
-from tunewright.models.anatomy import AnyModule, sliding_window, text_config
-from tunewright.models.library import forget_longest_sequence
+from tunewright.models.anatomy import AnyModule, text_config
+from tunewright.models.library import attention_rule, forget_longest_sequence
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import build_forest
 from tunewright.ops.kernels import Kernels
@@ -203,9 +203,7 @@ def _attention(module: AnyModule, *inputs: Tensor, attend: _Attend, **options: A
     query, key, value = (states.transpose(1, 2).flatten(0, 1) for states in inputs[:3])
     if any(extra is not None for extra in (*inputs[3:], options.get("attention_mask"), options.get("s_aux"))):
         raise NotImplementedError("masks and sinks need the model's own attention")
-    layer = module.layer_idx
-    window = options["sliding_window"] if "sliding_window" in options else sliding_window(module.config, layer)
-    rule = AttentionRule(options.get("scaling") or query.shape[-1] ** -0.5, window, options.get("softcap"))
+    layer, rule = module.layer_idx, attention_rule(module, query, options)
     return attend(layer, query, key, value, rule).unflatten(0, (len(inputs[0]), -1)), None
 
 

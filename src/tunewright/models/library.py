@@ -20,6 +20,13 @@ FOREST_ATTENTION = "tunewright_forest"
 Forwards = Mapping[nn.Module, Forward] | None
 
 
+def attention_rule(module: AnyModule, query: Tensor, options: dict[str, Any]) -> AttentionRule:
+    """From what a layer passes to its attention function. Some families put their window only in the mask."""
+    stated = "sliding_window" in options
+    window = options["sliding_window"] if stated else sliding_window(module.config, module.layer_idx)
+    return AttentionRule(options.get("scaling") or query.shape[-1] ** -0.5, window, options.get("softcap"))
+
+
 def _forest_attention(
     module: AnyModule,
     query: Tensor,
@@ -28,7 +35,6 @@ def _forest_attention(
     attention_mask: Tensor | None,
     *,
     forest: tuple[Segments, Kernels, torch.dtype],
-    scaling: float | None = None,
     dropout: float = 0.0,
     **options: Any,
 ) -> tuple[Tensor, None]:
@@ -36,11 +42,7 @@ def _forest_attention(
     if dropout or attention_mask is not None or options.get("s_aux") is not None:
         raise NotImplementedError("attention dropout, masks and sinks need padded batches")
     segments, kernels, dtype = forest
-    # Some families state their window only in the mask.
-    window = (
-        options["sliding_window"] if "sliding_window" in options else sliding_window(module.config, module.layer_idx)
-    )
-    rule = AttentionRule(scaling or query.shape[-1] ** -0.5, window, options.get("softcap"))
+    rule = attention_rule(module, query, options)
     query, key, value = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
     return kernels.attention(query, segments.spread(key), segments.spread(value), segments, rule)[None], None
 

@@ -23,6 +23,7 @@ from tunewright.errors import RecipeError
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+SAVED_RECIPE = "training_args.yaml"
 RECORD, LOCK, STAGING, SET_ASIDE = "run.json", ".tunewright.lock", ".tunewright.staging", "earlier-files"
 
 

@@ -23,9 +23,7 @@ from tunewright.training.history import History
 from tunewright.training.logs import BOARD, TRAINER_LOG, LiveLogs, plot_losses, write_results, write_state
 from tunewright.training.order import Order
 from tunewright.training.references import References
-from tunewright.training.run_folder import RunFolder
-
-RECIPE = "training_args.yaml"
+from tunewright.training.run_folder import SAVED_RECIPE, RunFolder
 
 
 def check_disk(folder: RunFolder, recipe: Recipe, order: Order, memory: MemoryModel, step: int) -> None:
@@ -67,7 +65,7 @@ class SavedRun:
             keep |= {path.name for path in self.folder.path.glob("checkpoint-*") if _step_of(path) < step}
         self.folder.claim(keep)
         with self.folder.staged() as staging:
-            (staging / RECIPE).write_text(self.recipe.to_yaml(), encoding="utf-8")
+            (staging / SAVED_RECIPE).write_text(self.recipe.to_yaml(), encoding="utf-8")
         self._logs = LiveLogs(self.folder, self.recipe.output, history, self.order.steps)
 
     def steps_kept(self) -> list[int]:

@@ -17,12 +17,12 @@ from tunewright.recipe.catalogue import RENAMED
 from tunewright.recipe.draft import spelling
 from tunewright.recipe.flags import split_command_line
 from tunewright.recipe.settings import SECRET_KEYS, SECTIONS
-from tunewright.training.run_folder import RECORD, RunRecord, read_stored
+from tunewright.training.run_folder import RECORD, SAVED_RECIPE, RunRecord, read_stored
 
 logger = logging.getLogger(__name__)
 
 Source = str | PathLike[str] | Mapping[str, Any]
-SAVED_RECIPE, SAVED_TEMPLATE = "training_args.yaml", "chat_template.jinja"
+SAVED_TEMPLATE = "chat_template.jinja"
 _SPLIT_KEYS = ("val_size", "max_samples", "seed", "mix_strategy")
 # Other refusals concern training alone, so a model that was trained elsewhere with them can still be used.
 _REFUSED_HERE = (
