@@ -108,3 +108,7 @@ def test_kernels_follow_cudas_compatibility_rules(architectures, capability, run
 
 def test_versions_compare_as_numbers():
     assert release("2.10.0+cpu") > release("2.7.0a0+nv25.03") == (2, 7, 0)
+
+
+def test_fp8_starts_with_hopper():
+    assert {card.name for card in CARDS if card.fp8} == {"h20", "h100", "h800", "h200", "rtx5090"}

@@ -31,9 +31,9 @@ def test_the_reference_is_current():
 
 
 def test_one_error_names_every_refusal(fault):
-    message = fault(**dict.fromkeys(keys_of(REFUSED), "yes"), stage="ppo", precision="fp8", data_seed=1)
+    message = fault(**dict.fromkeys(keys_of(REFUSED), "yes"), stage="ppo", data_seed=1)
     harmless_when_true = {key for group in REFUSED for key, value in group.keys.items() if value is True}
-    for key in {*keys_of(REFUSED), "stage", "precision", "data_seed"} - harmless_when_true:
+    for key in {*keys_of(REFUSED), "stage", "data_seed"} - harmless_when_true:
         assert f"\n  {key}: " in message
 
 

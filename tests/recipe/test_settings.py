@@ -166,3 +166,30 @@ def test_any_text_is_read_or_explained(pieces):
     for argv in (["r.yaml"], ["--model_name_or_path=m", *"".join(pieces).split(" ")]):
         with contextlib.suppress(RecipeError):
             assert read_arguments(argv).model.model_name_or_path.startswith("m")
+
+
+def test_fp8_is_a_precision_under_either_key(read):
+    assert read(fp8=True) == read(fp8="true", precision="auto") == read(precision="FP8") != read(fp8=False)
+    assert read(fp8=True, bf16=True).compute.precision == "fp8"
+    read(precision="fp8", sharding="zero2", offload="optimizer").check_trainable()
+    overruled = read(fp8=True, precision="bf16")
+    assert (overruled.compute.precision, overruled.notes) == ("bf16", ("These have no effect here: fp8.",))
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"finetuning_type": "full"}, "finetuning_type: full"),
+        ({"finetuning_type": "freeze"}, "finetuning_type: freeze"),
+        ({"quantization_bit": 4}, "quantization_bit"),
+        ({"use_dora": True}, "use_dora"),
+        ({"engine": "deepspeed"}, "engine: deepspeed"),
+        ({"deepspeed": "examples/deepspeed/ds_z3_config.json"}, "sharding: zero3"),
+        ({"offload": "all"}, "offload: all"),
+    ],
+)
+def test_fp8_is_refused_where_weights_are_not_frozen_and_whole(read, fault, keys, named):
+    before, remedy = fault(precision="fp8", **keys).split(": use ")
+    assert before.endswith(named)
+    key, value = remedy.removesuffix(", or precision: bf16").split(": ")
+    read(precision="fp8", **keys | {key: value}).check_trainable()

@@ -18,6 +18,7 @@ class Card:
     fused_attention: bool  # has a flash kernel for packed rows of varying length
     trains: bool
     matmul_flops: float  # the vendor's dense 16-bit peak
+    fp8: bool = False  # has FP8 matrix products
 
     @property
     def is_host(self) -> bool:
@@ -33,7 +34,16 @@ _CANN_CONTEXT_GIB = 1.0
 def _nvidia(name: str, capacity_gib: float, capability: int, teraflops: float) -> Card:
     ampere = capability >= 80
     memory = int((capacity_gib - _CUDA_CONTEXT_GIB) * _GIB)
-    return Card(name, "nvidia", memory, bf16=ampere, fused_attention=ampere, trains=True, matmul_flops=teraflops * 1e12)
+    return Card(
+        name,
+        "nvidia",
+        memory,
+        bf16=ampere,
+        fused_attention=ampere,
+        trains=True,
+        matmul_flops=teraflops * 1e12,
+        fp8=capability >= 90,
+    )
 
 
 def _ascend(name: str, capacity_gib: float, soc: int, teraflops: float) -> Card:

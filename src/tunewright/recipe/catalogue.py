@@ -55,6 +55,7 @@ TRANSLATED = {
     "data_seed": "Accepted when it equals `seed`, which orders the data. Refused otherwise.",
     "deepspeed": "A DeepSpeed file or mapping: `sharding`, `offload`, and the training values that it states.",
     "eval_data_path": "`eval_dataset` is this file.",
+    "fp8": "`precision: fp8`, unless `precision` is given.",
     "fsdp": "`sharding` and `offload`.",
     "fsdp_config": "With `fsdp`: `sharding`, `offload` and `gradient_checkpointing`.",
     "image_resolution": "`image_max_pixels`; a value up to 2048 is a side, and is squared.",
@@ -67,7 +68,7 @@ TRANSLATED = {
     "use_muon": "`optim: muon`.",
     "video_resolution": "`video_max_pixels`; a value up to 2048 is a side, and is squared.",
 }
-TRANSLATED_SWITCHES = ("adafactor", "q_lora", "resume_lora_training", "train_mm_proj_only", "use_muon")
+TRANSLATED_SWITCHES = ("adafactor", "fp8", "q_lora", "resume_lora_training", "train_mm_proj_only", "use_muon")
 
 # transformers' names for the optimizers that we have.
 OPTIMIZERS = {
@@ -94,7 +95,6 @@ REFUSED_VALUES = {
     "stage": {"ppo": "PPO is not supported; learn from preferences with stage dpo, kto or rm"},
     "pref_loss": {"kto_pair": "for KTO, use stage: kto"},
     "finetuning_type": {"oft": "OFT is not supported; use lora, freeze or full"},
-    "precision": {"fp8": "fp8 is not supported; use bf16"},
     "lr_scheduler_type": dict.fromkeys(
         ("reduce_lr_on_plateau", "greedy"), "schedules that follow a metric are not supported"
     ),
@@ -109,7 +109,6 @@ OTHER_TRACKERS = (
 
 REFUSED = (
     Group("bitsandbytes is the only quantiser", {"quantization_method": ("bnb", "bitsandbytes")}),
-    Group("fp8 is not supported; use bf16", {"fp8": False}),
     Group("audio, and cropping images into tiles on request, are not supported", {
         "audio_sampling_rate": 16000, "use_audio_in_video": False, "image_do_pan_and_scan": False,
         "crop_to_patches": False,
@@ -161,7 +160,7 @@ NO_EFFECT = (
     Group("`precision` decides every number format.", {
         "tf32": False, "bf16_full_eval": False, "fp16_full_eval": False, "fp16_opt_level": "O1",
         "fp16_backend": "auto", "half_precision_backend": "auto", "upcast_layernorm": False,
-        "upcast_lmhead_output": False,
+        "upcast_lmhead_output": False, "fp8_backend": "auto", "fp8_enable_fsdp_float8_all_gather": False,
     }),
     Group("Data is tokenized once, cached, and batched without padding.", {
         "dataloader_num_workers": 0, "dataloader_pin_memory": True, "dataloader_persistent_workers": False,
@@ -259,7 +258,6 @@ NO_EFFECT = (
     Group("It only adjusts a feature that is off or refused.", {
         "oft_rank": 0, "oft_block_size": 32, "oft_target": "all", "module_dropout": 0,
         "asft_alpha": 0.1, "eaft_alpha": 1,
-        "fp8_backend": "auto", "fp8_enable_fsdp_float8_all_gather": False,
     }),
     Group("The model decides it, or the result always is so.", {
         "visual_inputs": (True, False), "pissa_convert": (True, False),

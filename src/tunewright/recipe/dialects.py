@@ -13,6 +13,7 @@ _LONGEST_SIDE = 2048  # 0.9.0 gave a side and 0.9.1 an area, under one name
 def translate(draft: Draft) -> None:
     _fastchat(draft)
     _old_keys(draft)
+    _fp8(draft)
     _optimizer(draft)
     _what_to_run(draft)
 
@@ -68,6 +69,16 @@ def _old_keys(draft: Draft) -> None:
         seed, values.get("seed", FIELDS["seed"].default)
     ):
         draft.refuse("data_seed", seed, "seed orders the data; set that instead")
+
+
+def _fp8(draft: Draft) -> None:
+    if not draft.take("fp8", bool):
+        return
+    precision = draft.values.get("precision", "auto")
+    if same(precision, "auto"):
+        draft.values["precision"] = "fp8"
+    elif not same(precision, "fp8"):
+        draft.ignored.append("fp8")
 
 
 def _optimizer(draft: Draft) -> None:

@@ -231,7 +231,9 @@ class OptimizerSettings(Section):
 
 
 class ComputeSettings(Section):
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "Number format. Wins over `bf16` and `fp16`.")
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = setting(
+        "auto", "Number format. Wins over `bf16` and `fp16`. `fp8` is bf16, with LoRA's frozen weights in 8 bits."
+    )
     bf16: bool = setting(False, "Compute in bf16, or in the nearest safe format that the device has.")
     fp16: bool = setting(False, "Compute in fp16 with loss scaling, or in the nearest safe format.")
     use_cpu: bool = setting(False, "Train on the CPU even when there is a card.")
@@ -378,7 +380,26 @@ class Recipe(Section):
             "num_train_epochs is 0: raise it, or set max_steps": not schedule.num_train_epochs
             and schedule.max_steps < 0,
         }
-        return [problem for problem, broken in rules.items() if broken]
+        return [problem for problem, broken in rules.items() if broken] + self._fp8_faults()
+
+    def _fp8_faults(self) -> list[str]:
+        tuning, compute = self.tuning, self.compute
+        if compute.precision != "fp8":
+            return []
+        obstacles = (
+            (f"finetuning_type: {tuning.finetuning_type}", tuning.finetuning_type != "lora", "finetuning_type: lora"),
+            ("quantization_bit", self.model.quantization_bit, "quantization_bit: none"),
+            ("use_dora", tuning.use_dora, "use_dora: false"),
+            ("engine: deepspeed", compute.engine == "deepspeed", "engine: fsdp"),
+            ("sharding: zero3", compute.sharding == "zero3", "sharding: zero2"),
+            ("offload: all", compute.offload == "all", "offload: optimizer"),
+        )
+        return [
+            f"precision: fp8 is for LoRA's frozen weights, whole on each card, and does not go with {setting}: "
+            f"use {instead}, or precision: bf16"
+            for setting, present, instead in obstacles
+            if present
+        ]
 
     def resolved(self) -> dict[str, Any]:
         """Every setting under today's name, without secrets: itself a recipe, which reads back equal."""
