@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from tunewright.inference.rewards import RewardModel
     from tunewright.planning.summary import PlanSummary
     from tunewright.workflows.export import ExportResult
-    from tunewright.workflows.opening import Source
     from tunewright.workflows.predict import PredictResult
     from tunewright.workflows.train import TrainResult
+    from tunewright.workflows.tuned_recipe import Source
 
 __version__ = "0.1.0"
 __all__ = [
@@ -64,42 +64,42 @@ def plan(recipe: Source, *, device: str | None = None, devices: int | None = Non
 
 def evaluate(recipe: Source, **overrides: Any) -> dict[str, float]:
     """Loss, perplexity and token accuracy of the tuned model on the evaluation data."""
-    from tunewright.workflows.opening import open_recipe
+    from tunewright.workflows.tuned_recipe import read_tuned_recipe
 
-    opened = open_recipe(recipe, **overrides)
+    tuned = read_tuned_recipe(recipe, **overrides)
     from tunewright.workflows.evaluate import evaluate
 
-    return evaluate(opened)
+    return evaluate(tuned)
 
 
 def predict(recipe: Source, *, compare: bool = False, **overrides: Any) -> PredictResult:
     """Answers the evaluation data and scores the answers. With `compare`, the base model's stand beside them."""
-    from tunewright.workflows.opening import open_recipe
+    from tunewright.workflows.tuned_recipe import read_tuned_recipe
 
-    opened = open_recipe(recipe, **overrides)
+    tuned = read_tuned_recipe(recipe, **overrides)
     from tunewright.workflows.predict import predict
 
-    return predict(opened, compare)
+    return predict(tuned, compare)
 
 
 def load(recipe: Source, **overrides: Any) -> TunedModel | RewardModel:
     """The tuned model, with `chat`, `chat_all`, `stream` and `complete`. A reward model has `score`."""
-    from tunewright.workflows.opening import open_recipe
+    from tunewright.workflows.tuned_recipe import read_tuned_recipe
 
-    opened = open_recipe(recipe, **overrides)
-    from tunewright.workflows.loading import load
+    tuned = read_tuned_recipe(recipe, **overrides)
+    from tunewright.workflows.tuned_model import load
 
-    return load(opened)
+    return load(tuned)
 
 
 def export(recipe: Source, **overrides: Any) -> ExportResult:
     """Writes the merged model to `export_dir`, once it has given the tuned model's logits."""
-    from tunewright.workflows.opening import open_recipe
+    from tunewright.workflows.tuned_recipe import read_tuned_recipe
 
-    opened = open_recipe(recipe, **overrides)
+    tuned = read_tuned_recipe(recipe, **overrides)
     from tunewright.workflows.export import export
 
-    return export(opened)
+    return export(tuned)
 
 
 def serve(
@@ -112,11 +112,11 @@ def serve(
     **overrides: Any,
 ) -> None:
     """Serves OpenAI's protocol until Ctrl-C. What is not given comes from API_HOST and its like."""
-    from tunewright.workflows.opening import open_recipe
     from tunewright.workflows.serve import Endpoint
+    from tunewright.workflows.tuned_recipe import read_tuned_recipe
 
-    opened = open_recipe(recipe, **overrides)
+    tuned = read_tuned_recipe(recipe, **overrides)
     with Endpoint(host, port, api_key, name) as endpoint:
-        from tunewright.workflows.loading import load
+        from tunewright.workflows.tuned_model import load
 
-        endpoint.serve(load(opened), opened)
+        endpoint.serve(load(tuned), tuned)

@@ -4,9 +4,9 @@ import tunewright
 from tests.data.encoding import vocabularies
 from tests.inference.lessons import TOOLS, assistant, user
 from tunewright.data.conversation import Conversation
-from tunewright.inference.chats import Chats, read_conversation
-from tunewright.inference.request import Generation, Sampling
-from tunewright.inference.tool_calls import ToolCall
+from tunewright.inference.chat.chats import Chats, read_conversation
+from tunewright.inference.chat.tool_calls import ToolCall
+from tunewright.inference.generation.request import Generation, Sampling
 from tunewright.recipe import read_recipe
 
 KINDS = {"city": "string", "days": "integer", "code": "string", "metric": "boolean", "hours": "array"}

@@ -14,11 +14,11 @@ from transformers import (
 from tests import tiny
 from tunewright.devices import CpuDevice
 from tunewright.errors import DeviceError
-from tunewright.inference.engine import Engine, Limits, PromptTooLong
-from tunewright.inference.request import Generation, Request, Sampling
-from tunewright.inference.routing import fastest_runner
-from tunewright.inference.runners import Flat, Separate, Shelved
-from tunewright.inference.sampling import choose_tokens
+from tunewright.inference.generation.engine import Engine, Limits, PromptTooLong
+from tunewright.inference.generation.request import Generation, Request, Sampling
+from tunewright.inference.generation.routing import fastest_runner
+from tunewright.inference.generation.runners import Flat, Separate, Shelved
+from tunewright.inference.generation.sampling import choose_tokens
 from tunewright.inference.weights import for_generation
 
 LIMITS = Limits(context=512, rows=5, prompt_tokens=150, cache_tokens=10**6)

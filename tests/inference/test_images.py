@@ -8,7 +8,7 @@ from tests.inference.lessons import user
 from tests.inference.test_server import ask, serving
 from tests.vision import seeing
 from tunewright.data.media import image_uri
-from tunewright.inference.runners import Flat
+from tunewright.inference.generation.runners import Flat
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "llava"])

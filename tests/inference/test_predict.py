@@ -10,11 +10,11 @@ import tunewright
 from tests import tiny
 from tests.inference.lessons import LESSONS, assistant, greedy, user
 from tunewright.data import prepare_data
-from tunewright.inference.metrics import score
-from tunewright.inference.questions import read_questions
+from tunewright.inference.prediction.metrics import score
+from tunewright.inference.prediction.questions import read_questions
 from tunewright.recipe import read_recipe
-from tunewright.workflows.opening import open_recipe
 from tunewright.workflows.predict import predict
+from tunewright.workflows.tuned_recipe import read_tuned_recipe
 
 
 def write_rows(path, conversations):
@@ -73,7 +73,7 @@ def test_an_interrupted_job_continues_and_another_does_not_use_its_answers(adapt
                 raise KeyboardInterrupt
 
         options = {"output_dir": tmp_path / folder, "do_sample": True, "max_new_tokens": 6} | changes
-        return predict(open_recipe(adapted["output_dir"], **options), progress=progress).rows, counts[0]
+        return predict(read_tuned_recipe(adapted["output_dir"], **options), progress=progress).rows, counts[0]
 
     for folder in "same", "other":
         with pytest.raises(KeyboardInterrupt):

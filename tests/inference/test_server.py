@@ -11,8 +11,8 @@ import pytest
 import tunewright
 from tests.inference.lessons import TOOLS, assistant, greedy, user
 from tunewright.errors import RecipeError
-from tunewright.workflows.opening import open_recipe
 from tunewright.workflows.serve import Endpoint
+from tunewright.workflows.tuned_recipe import read_tuned_recipe
 
 openai = pytest.importorskip("openai")
 gate = pytest.importorskip("tunewright.inference.server.gate")
@@ -21,7 +21,7 @@ gate = pytest.importorskip("tunewright.inference.server.gate")
 @contextmanager
 def serving(model, run, key=None):
     with Endpoint("127.0.0.1", 0, key) as endpoint:
-        thread = threading.Thread(target=endpoint.serve, args=(model, open_recipe(run)))
+        thread = threading.Thread(target=endpoint.serve, args=(model, read_tuned_recipe(run)))
         thread.start()
         client = openai.OpenAI(base_url=endpoint.url, api_key=key or "none", max_retries=0, timeout=60)
         try:

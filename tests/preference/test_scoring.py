@@ -8,8 +8,8 @@ import tunewright
 from tests.preference import papers
 from tunewright import RecipeError
 from tunewright.inference.server.app import create_app
-from tunewright.workflows.loading import load_to_chat
-from tunewright.workflows.opening import open_recipe
+from tunewright.workflows.tuned_model import load_to_chat
+from tunewright.workflows.tuned_recipe import read_tuned_recipe
 
 SCORE, CHAT = "/v1/score/evaluation", "/v1/chat/completions"
 
@@ -44,7 +44,7 @@ def test_predict_the_server_and_an_export_give_stock_transformers_rewards(recipe
     assert [papers.reward(papers.classifier(exported), row, "chosen").item() for row in step] == chosen
     assert tunewright.load(exported, precision="fp32", use_cpu=True).score(chats) == chosen
     with pytest.raises(RecipeError, match="writes none"):
-        load_to_chat(open_recipe(run))
+        load_to_chat(read_tuned_recipe(run))
 
 
 def test_a_model_tuned_on_preferences_answers_and_does_not_score(recipe, tmp_path):

@@ -1,1 +1,5 @@
-"""Using a trained model: generation, prediction and its metrics, export, and the HTTP server."""
+"""Using a trained model.
+
+`weights` loads it as training left it. `model.TunedModel` joins `chat` (messages) to `generation` (tokens), and
+`rewards.RewardModel` scores answers instead. `prediction`, `server` and `export` are what the commands add to those.
+"""

@@ -11,11 +11,12 @@ from transformers import PreTrainedConfig
 from tunewright.data.conversation import Conversation
 from tunewright.devices import Device
 from tunewright.errors import RecipeError
-from tunewright.inference.chats import Chats, Reply, ReplyReader, read_conversation
-from tunewright.inference.engine import Engine, Limits
-from tunewright.inference.request import Sampling
-from tunewright.inference.routing import fastest_runner
-from tunewright.inference.tool_calls import Tool
+from tunewright.inference.chat.chats import Chats, read_conversation
+from tunewright.inference.chat.replies import Reply, ReplyReader
+from tunewright.inference.chat.tool_calls import Tool
+from tunewright.inference.generation.engine import Engine, Limits
+from tunewright.inference.generation.request import Sampling
+from tunewright.inference.generation.routing import fastest_runner
 from tunewright.inference.weights import Weights, for_generation
 from tunewright.models.loading import skeleton_of
 from tunewright.models.measure import measure

@@ -10,8 +10,8 @@ from tunewright.data.media import load_media
 from tunewright.data.sample import Kind, TokenSequence
 from tunewright.devices import Device
 from tunewright.errors import DataError
-from tunewright.inference.chats import Chats
-from tunewright.inference.engine import PromptTooLong
+from tunewright.inference.chat.chats import Chats
+from tunewright.inference.generation.engine import PromptTooLong
 from tunewright.inference.model import (
     CARD_PROMPT_TOKENS,
     HOST_PROMPT_TOKENS,

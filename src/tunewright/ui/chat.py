@@ -13,7 +13,7 @@ import httpx
 
 from tunewright.errors import RecipeError, TunewrightError
 from tunewright.ui.jobs import Child, Failure
-from tunewright.workflows.opening import before_tuning, open_recipe
+from tunewright.workflows.tuned_recipe import before_tuning, read_tuned_recipe
 
 POLL_SECONDS = 0.2
 
@@ -57,7 +57,7 @@ class Models:
 
     def load(self, name: str, source: str, with_base: bool) -> Failure | None:
         """`source` is a folder, or `model_name_or_path=ID`."""
-        opened, base = open_recipe([source]), None
+        opened, base = read_tuned_recipe([source]), None
         with suppress(RecipeError):  # a model that was not tuned here has nothing to be compared with
             base = before_tuning(opened).resolved() | {"output_dir": None} if with_base else None
         self.unload()

@@ -23,7 +23,7 @@ from tunewright.recipe.documents import read_document
 from tunewright.training.run_folder import LOCK, RECORD, RunRecord, read_stored
 from tunewright.ui.curves import TRAINER_LOG, entries_in
 from tunewright.ui.jobs import Failure, Job, modified, tail
-from tunewright.workflows.opening import SAVED_RECIPE
+from tunewright.workflows.tuned_recipe import SAVED_RECIPE
 
 State = Literal["starting", "running", "finished", "stopped", "failed"]
 RUN_LOG = "tunewright.log"

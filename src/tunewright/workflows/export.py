@@ -41,7 +41,7 @@ class ExportResult:
 
 
 def export(recipe: Recipe) -> ExportResult:
-    """Takes an opened recipe. Runs on the CPU."""
+    """Takes a recipe from `read_tuned_recipe`. Runs on the CPU."""
     settings, is_gguf = recipe.export, recipe.export.export_format == "gguf"
     run = recipe.output.output_dir
     if (path := settings.export_dir or (run and run / ("export-gguf" if is_gguf else "export"))) is None:

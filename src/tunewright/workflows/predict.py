@@ -13,12 +13,12 @@ import xxhash
 
 from tunewright.errors import RecipeError
 from tunewright.hub import model_folder
-from tunewright.inference.chats import Chats
-from tunewright.inference.journal import Answer, Journal
-from tunewright.inference.metrics import score
+from tunewright.inference.chat.chats import Chats
+from tunewright.inference.generation.request import Sampling
 from tunewright.inference.model import TunedModel, context_length, inference_dtype
-from tunewright.inference.questions import Question, read_questions, read_rows
-from tunewright.inference.request import Sampling
+from tunewright.inference.prediction.journal import Answer, Journal
+from tunewright.inference.prediction.metrics import score
+from tunewright.inference.prediction.questions import Question, read_questions, read_rows
 from tunewright.inference.rewards import RewardModel
 from tunewright.inference.weights import Weights
 from tunewright.recipe import Recipe
@@ -26,8 +26,8 @@ from tunewright.training.evaluation import windows_over
 from tunewright.training.logs import add_results
 from tunewright.training.run_folder import RunFolder
 from tunewright.workflows.blueprint import working_device
-from tunewright.workflows.loading import scores_answers
-from tunewright.workflows.opening import before_tuning
+from tunewright.workflows.tuned_model import scores_answers
+from tunewright.workflows.tuned_recipe import before_tuning
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class PredictResult:
 
 
 def predict(recipe: Recipe, compare: bool = False, progress: Progress | None = None) -> PredictResult:
-    """Takes an opened recipe. With `compare`, the model that training began with answers too."""
+    """Takes a recipe from `read_tuned_recipe`. With `compare`, the model that training began with answers too."""
     path = recipe.output.output_dir
     if path is None:
         raise RecipeError("output_dir is missing.", "Give a folder for the predictions.")

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from tunewright.inference.chats import Reply, ReplyReader
+from tunewright.inference.chat.replies import Reply, ReplyReader
 from tunewright.inference.server.protocol import ApiError, Asking, ChatRequest
 from tunewright.inference.server.scheduler import Event
 

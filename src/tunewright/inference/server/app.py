@@ -18,8 +18,9 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from tunewright.data.conversation import Conversation
 from tunewright.data.media.references import EMBEDDED
 from tunewright.errors import TunewrightError
-from tunewright.inference.chats import ReplyReader, read_conversation
-from tunewright.inference.engine import PromptTooLong
+from tunewright.inference.chat.chats import read_conversation
+from tunewright.inference.chat.replies import ReplyReader
+from tunewright.inference.generation.engine import PromptTooLong
 from tunewright.inference.model import TunedModel
 from tunewright.inference.rewards import RewardModel
 from tunewright.inference.server.answers import Answer

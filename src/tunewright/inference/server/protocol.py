@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
-from tunewright.inference.request import Sampling
+from tunewright.inference.generation.request import Sampling
 
 MOST_CHOICES, MOST_STOPS, MOST_MESSAGES, MOST_TOOLS, MOST_SCORED = 16, 16, 4096, 128, 256
 Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]

@@ -8,9 +8,9 @@ from functools import partial
 from queue import SimpleQueue
 
 from tunewright.errors import TunewrightError
-from tunewright.inference.chats import Reply, ReplyReader
-from tunewright.inference.engine import Engine
-from tunewright.inference.request import Generation
+from tunewright.inference.chat.replies import Reply, ReplyReader
+from tunewright.inference.generation.engine import Engine
+from tunewright.inference.generation.request import Generation
 from tunewright.inference.server.protocol import ApiError
 
 logger = logging.getLogger(__name__)

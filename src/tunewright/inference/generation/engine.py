@@ -8,10 +8,10 @@ from itertools import islice
 import torch
 
 from tunewright.errors import DataError
-from tunewright.inference.request import Decode, Generation, Request
-from tunewright.inference.runners import Runner
-from tunewright.inference.sampling import choose_tokens
-from tunewright.inference.shelves import capacity_for
+from tunewright.inference.generation.request import Decode, Generation, Request
+from tunewright.inference.generation.runners import Runner
+from tunewright.inference.generation.sampling import choose_tokens
+from tunewright.inference.generation.shelves import capacity_for
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from tunewright.data.sample import TokenSequence
 from tunewright.devices import Device
-from tunewright.inference.request import Generation
-from tunewright.inference.shelves import Shelves
+from tunewright.inference.generation.request import Generation
+from tunewright.inference.generation.shelves import Shelves
 from tunewright.models.anatomy import AnyModule, text_config
 from tunewright.models.library import attention_rule, forget_longest_sequence
 from tunewright.ops.attention import AttentionRule

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tunewright.errors import DeviceError
-from tunewright.inference.request import Generation
+from tunewright.inference.generation.request import Generation
 
 
 def choose_tokens(logits: Tensor, rows: Sequence[Generation]) -> list[int]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tunewright.data import Samples, prepare_data
 from tunewright.data.sample import TokenSequence
 from tunewright.errors import DataError, RecipeError
-from tunewright.inference.chats import uncut
+from tunewright.inference.chat.chats import uncut
 from tunewright.recipe import EncodingSettings, Recipe
 from tunewright.recipe.preference import PREFERENCE_STAGES
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tunewright.errors import RecipeError
-from tunewright.workflows.opening import before_tuning, open_recipe
+from tunewright.workflows.tuned_recipe import before_tuning, read_tuned_recipe
 
 
 def named(recipe):
@@ -24,18 +24,18 @@ def test_every_way_of_naming_a_run_gives_its_model_and_its_prompts(adapted, tmp_
         [f"{tmp_path}/train.json", "do_train=false"],
         [f"{tmp_path}/chat.yaml"],
     ):
-        assert named(open_recipe(words)) == (base, (run,), "Be brief.")
-    assert named(open_recipe([f"{run}/checkpoint-2", "default_system=Other."])) == (
+        assert named(read_tuned_recipe(words)) == (base, (run,), "Be brief.")
+    assert named(read_tuned_recipe([f"{run}/checkpoint-2", "default_system=Other."])) == (
         base,
         (f"{run}/checkpoint-2",),
         "Other.",
     )
-    assert named(open_recipe(adapted, adapter_name_or_path=f"{run}/checkpoint-2"))[1] == (f"{run}/checkpoint-2",)
-    assert named(before_tuning(open_recipe(run)))[:2] == (base, ())
+    assert named(read_tuned_recipe(adapted, adapter_name_or_path=f"{run}/checkpoint-2"))[1] == (f"{run}/checkpoint-2",)
+    assert named(before_tuning(read_tuned_recipe(run)))[:2] == (base, ())
 
 
 def test_a_whole_model_is_its_own_folder_and_remembers_its_base(taught, model_folder):
-    recipe = open_recipe(taught)
+    recipe = read_tuned_recipe(taught)
     assert named(recipe)[:2] == (str(taught), ())
     assert Path(recipe.encoding.template).parent == taught
     assert before_tuning(recipe).model.model_name_or_path == str(model_folder())
@@ -43,41 +43,40 @@ def test_a_whole_model_is_its_own_folder_and_remembers_its_base(taught, model_fo
 
 def test_a_moved_run_and_a_bare_adapter_still_open(adapted, tmp_path):
     moved = shutil.copytree(adapted["output_dir"], tmp_path / "moved")
-    assert open_recipe(moved).output.output_dir == moved
+    assert read_tuned_recipe(moved).output.output_dir == moved
     (moved / "run.json").unlink()
-    recipe = open_recipe(moved)
+    recipe = read_tuned_recipe(moved)
     assert named(recipe)[:2] == (adapted["model_name_or_path"], (str(moved),))
     assert recipe.encoding.template == str(moved / "chat_template.jinja")
 
 
 @pytest.mark.parametrize("key", ["dataset", "eval_dataset"])
 def test_new_data_replaces_the_held_out_share(adapted, key):
-    data = open_recipe(adapted["output_dir"], **{key: "test.json"}).data
+    data = read_tuned_recipe(adapted["output_dir"], **{key: "test.json"}).data
     assert (data.dataset, data.eval_dataset, data.val_size) == ((), ("test.json",), 0)
 
 
 def test_what_cannot_be_opened_says_what_to_do(adapted, tmp_path):
     with pytest.raises(RecipeError, match=r"no finished run\.\nRun `tunewright train`"):
-        open_recipe(adapted, output_dir=tmp_path / "nothing")
+        read_tuned_recipe(adapted, output_dir=tmp_path / "nothing")
     with pytest.raises(RecipeError, match="holds no run"):
-        open_recipe(tmp_path)
+        read_tuned_recipe(tmp_path)
     with pytest.raises(RecipeError, match="num_beams"):
-        open_recipe(adapted, num_beams=4)
+        read_tuned_recipe(adapted, num_beams=4)
     stopped = shutil.copytree(adapted["output_dir"], tmp_path / "stopped")
     (stopped / "run.json").write_text(
         (stopped / "run.json").read_text().replace('"finished": true', '"finished": false')
     )
     with pytest.raises(RecipeError, match=r"give a checkpoint, such as .*checkpoint-\d"):
-        open_recipe(stopped)
+        read_tuned_recipe(stopped)
 
 
-def test_opening_needs_no_torch(adapted):
-    code = (
-        f"import sys, tunewright.workflows.opening as o; o.open_recipe({adapted['output_dir']!r}); print(*sys.modules)"
-    )
-    assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+def test_naming_the_model_needs_no_torch(adapted):
+    code = "import sys, tunewright.workflows.tuned_recipe as t; t.read_tuned_recipe(sys.argv[1]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code, adapted["output_dir"]], text=True)
+    assert "torch" not in modules.split()
 
 
 def test_a_split_that_training_did_not_hold_out_is_refused(adapted):
     with pytest.raises(RecipeError, match="val_size differs from the run's"):
-        open_recipe(adapted["output_dir"], val_size=5)
+        read_tuned_recipe(adapted["output_dir"], val_size=5)

@@ -6,8 +6,8 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tunewright.devices import CpuDevice
-from tunewright.inference.request import Generation, Request, Sampling
-from tunewright.inference.runners import Flat, Separate, Shelved
+from tunewright.inference.generation.request import Generation, Request, Sampling
+from tunewright.inference.generation.runners import Flat, Separate, Shelved
 from tunewright.models.loading import skeleton_of
 from tunewright.models.miniature import VOCABULARY, miniatures, stir
 from tunewright.models.scorer import rope_depends_on_length

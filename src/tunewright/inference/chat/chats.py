@@ -2,8 +2,8 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +18,9 @@ from tunewright.data.layouts.tools import read_tools
 from tunewright.data.layouts.values import UnsupportedRow
 from tunewright.data.sample import TokenSequence
 from tunewright.errors import DataError
-from tunewright.inference.request import FinishReason, Generation, Holdback, Request, Sampling
-from tunewright.inference.tool_calls import CallSyntax, Tool, ToolCall
+from tunewright.inference.chat.replies import ReplyReader
+from tunewright.inference.chat.tool_calls import CallSyntax, Tool
+from tunewright.inference.generation.request import Generation, Request, Sampling
 from tunewright.recipe import EncodingSettings, Recipe
 
 logger = logging.getLogger(__name__)
@@ -40,13 +41,6 @@ def read_conversation(messages: Sequence[Mapping[str, Any]], tools: Sequence[Too
         return Conversation(turns, read_tools(list(tools or ())), media)
     except (UnusableRow, UnsupportedRow) as fault:
         raise DataError(f"The conversation cannot be used: {fault.args[0]}.") from None
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    tool_calls: list[ToolCall]
-    finish_reason: FinishReason
 
 
 class Chats:
@@ -90,7 +84,7 @@ class Chats:
         media = {name: torch.from_numpy(array) for name, array in inputs.items() if name != "input_ids"}
         return Request(prompt.ids.tolist(), sampling, media)
 
-    def reader(self, row: Generation, tools: Sequence[Tool] | None = None) -> "ReplyReader":
+    def reader(self, row: Generation, tools: Sequence[Tool] | None = None) -> ReplyReader:
         gap = "" if row.request.continues_text else self.gap
         return ReplyReader(row, gap, self._syntax if tools else None, tools or (), self._special if tools else None)
 
@@ -117,45 +111,5 @@ class Chats:
         return {**message, "content": self._frame.sub(lambda m: f"{m[0][0]}\u200b{m[0][1:]}", message["content"])}
 
 
-class ReplyReader:
-    """Follows one generation, and holds back whatever may turn out to be a tool call."""
-
-    def __init__(
-        self,
-        row: Generation,
-        gap: str,
-        syntax: CallSyntax | None,
-        tools: Sequence[Tool],
-        hidden: re.Pattern[str] | None,
-    ) -> None:
-        self.row, self._gap, self._syntax, self._tools, self._hidden = row, gap, syntax, tools, hidden
-        self._calls = Holdback(syntax.markers(tools) if syntax else ())
-        self._pieces, self._passed, self._spaces = 0, "", ""
-        self.reply: Reply | None = None
-
-    def read(self) -> str:
-        """The text of the row's next token. With its last, `reply` is set."""
-        piece = self.row.pieces[self._pieces]
-        if self._gap and piece:
-            piece, self._gap = piece.removeprefix(self._gap), ""
-        self._pieces += 1
-        text, calls = self._spaces + self._calls.feed(piece), list[ToolCall]()
-        finish_reason = self.row.finish_reason if self._pieces == len(self.row.pieces) else None
-        if finish_reason:
-            text += self._calls.held
-            if self._syntax and self._calls.found and finish_reason == "stop":
-                before, calls = self._syntax.parse(self._passed + text, self._tools)
-                text = before[len(self._passed) :].rstrip() if calls else text
-        elif self._syntax:  # space before a call is not content
-            text, self._spaces = text.rstrip(), text[len(text.rstrip()) :]
-        self._passed += text
-        if finish_reason:
-            self.reply = Reply(self._shown(self._passed), calls, finish_reason)
-        return self._shown(text)
-
-    def _shown(self, text: str) -> str:
-        return self._hidden.sub("", text) if self._hidden else text
-
-
-def _any_of(texts: Any) -> re.Pattern[str]:
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

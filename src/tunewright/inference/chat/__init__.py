@@ -1,0 +1,1 @@
+"""Between messages and tokens: prompts as training rendered them, and replies with their tool calls."""
