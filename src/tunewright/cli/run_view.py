@@ -10,8 +10,8 @@ from rich.progress import Progress as Bar
 
 from tunewright.cli.plan_view import show_plan
 from tunewright.planning.summary import PlanSummary, gib
-from tunewright.training.logs import clock
 from tunewright.training.observer import Observer, Progress
+from tunewright.training.run_folder.logs import clock
 from tunewright.workflows.train import TrainResult
 
 SILENCE_SECONDS = 60  # the longest that a piped run says nothing

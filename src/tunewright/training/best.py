@@ -6,7 +6,7 @@ from collections.abc import Collection
 from tunewright.errors import RecipeError
 from tunewright.objectives import Objective
 from tunewright.recipe.settings import OutputSettings
-from tunewright.training.history import History
+from tunewright.training.run_folder import History
 
 
 class Judge:

@@ -16,10 +16,10 @@ from tunewright.errors import TrainingError
 from tunewright.recipe.settings import OutputSettings
 from tunewright.training.best import Judge
 from tunewright.training.evaluation import evaluate
-from tunewright.training.history import History
 from tunewright.training.observer import Observer, Progress
 from tunewright.training.order import Order
-from tunewright.training.saved_run import SavedRun
+from tunewright.training.run_folder import History
+from tunewright.training.run_folder.writer import SavedRun
 from tunewright.training.signals import handling_stops
 from tunewright.training.step import Share, Stepper
 

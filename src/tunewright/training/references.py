@@ -17,7 +17,7 @@ from torch import Tensor
 from tunewright.data import PreparedData, Samples
 from tunewright.data.report import counted
 from tunewright.errors import TrainingError
-from tunewright.training.checkpoint import REFERENCES
+from tunewright.training.run_folder.checkpoint import REFERENCES
 from tunewright.training.step import Share, Stepper
 
 logger = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ from tunewright.models.reward import require_reward_model
 from tunewright.recipe import ComputeSettings, Recipe
 from tunewright.training.evaluation import evaluate as evaluate_sets
 from tunewright.training.evaluation import windows_over
-from tunewright.training.logs import add_results
 from tunewright.training.observer import Observer
 from tunewright.training.order import Order
 from tunewright.training.ranks.group import ALONE
 from tunewright.training.references import References
+from tunewright.training.run_folder import add_results
 from tunewright.workflows.blueprint import working_device
 from tunewright.workflows.job import Job, untrained
 from tunewright.workflows.opening import before_tuning

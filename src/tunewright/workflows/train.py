@@ -25,7 +25,7 @@ def train(recipe: Recipe, observer: Observer | None = None, device: Device | Non
         launch(recipe, ranks)
     else:
         from tunewright.workflows.blueprint import working_device
-        from tunewright.workflows.job import TrainingJob
+        from tunewright.workflows.training_job import TrainingJob
 
         device = device or working_device(recipe.compute.use_cpu)
         with joined(device, recipe.compute.ddp_timeout) as group:

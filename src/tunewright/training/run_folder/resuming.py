@@ -2,20 +2,17 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from tunewright.data import Samples
 from tunewright.errors import RecipeError
 from tunewright.recipe import Recipe
 from tunewright.recipe.preference import PREFERENCE_STAGES
-from tunewright.recipe.settings import SECRET_KEYS
-from tunewright.training.checkpoint import Checkpoint, latest_checkpoint, named_checkpoint
 from tunewright.training.order import Order
-from tunewright.training.run_folder import RECORD, RunFolder, RunRecord, differences, read_stored
+from tunewright.training.run_folder import RECORD, RunFolder, RunRecord, read_stored
+from tunewright.training.run_folder.checkpoint import Checkpoint, latest_checkpoint, named_checkpoint
+from tunewright.training.run_folder.identity import differences, what_is_learned
 
 logger = logging.getLogger(__name__)
-
-_WHERE_FROM = {"model_name_or_path", "cache_dir", "trust_remote_code", *SECRET_KEYS}
 
 
 def find_run(recipe: Recipe, samples: Samples, ranks: int) -> tuple[RunFolder, Order, Checkpoint | None]:
@@ -30,7 +27,7 @@ def find_run(recipe: Recipe, samples: Samples, ranks: int) -> tuple[RunFolder, O
 
     record = read_stored(home / RECORD, RunRecord)
     order = _order_of(recipe, samples, ranks, record)
-    learns, path = _what_is_learned(recipe, samples.fingerprint, order), output.resume_from_checkpoint
+    learns, path = what_is_learned(recipe, samples.fingerprint, order), output.resume_from_checkpoint
     if (
         path
         and record
@@ -70,34 +67,9 @@ def _order_of(recipe: Recipe, samples: Samples, ranks: int, record: RunRecord | 
         before, rest = divmod(record.learns["samples per step"], schedule.samples_per_rank)
         if before != ranks and not rest:
             order = Order(len(samples), schedule, before)
-            if not differences(record.learns, _what_is_learned(recipe, samples.fingerprint, order)):
+            if not differences(record.learns, what_is_learned(recipe, samples.fingerprint, order)):
                 logger.info(
                     "This run began on %d ranks, and keeps its %d samples a step.", before, order.samples_per_step
                 )
                 return order
     return Order(len(samples), schedule, ranks)
-
-
-def _what_is_learned(recipe: Recipe, data_fingerprint: str, order: Order) -> dict[str, Any]:
-    """Settings left at their defaults are left out, so that a release that adds one still resumes older runs."""
-    preference, stage = recipe.preference, recipe.encoding.stage
-    if preference.ref_model:
-        preference = preference.model_copy(update={"ref_model": _whole_path(preference.ref_model)})
-    return {
-        "model_name_or_path": _whole_path(recipe.model.model_name_or_path),
-        **recipe.encoding.model_dump(include={"stage"}, exclude_defaults=True),
-        **preference.model_dump(mode="json", include=preference.keys_in_use(stage), exclude_defaults=True),
-        **recipe.model.model_dump(mode="json", exclude=_WHERE_FROM, exclude_defaults=True),
-        **recipe.tuning.model_dump(mode="json", exclude_defaults=True),
-        **recipe.optimizer.model_dump(mode="json", exclude_defaults=True),
-        **recipe.schedule.model_dump(
-            include={"seed", "disable_shuffling", "dataloader_drop_last"}, exclude_defaults=True
-        ),
-        "data": data_fingerprint,
-        "samples per step": order.samples_per_step,
-        "steps": order.steps,
-    }
-
-
-def _whole_path(model: str) -> str:
-    return str(Path(model).resolve()) if Path(model).is_dir() else model

@@ -4,53 +4,25 @@
 built in a staging folder and renamed into place, after the record has claimed their names.
 """
 
-import json
 import logging
 import os
 import shutil
-import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, Field, ValidationError
 
 from tunewright.errors import RecipeError
+from tunewright.training.run_folder.identity import differences
+from tunewright.training.run_folder.records import RECORD, RunRecord, read_stored
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 SAVED_RECIPE = "training_args.yaml"
-RECORD, LOCK, STAGING, SET_ASIDE = "run.json", ".tunewright.lock", ".tunewright.staging", "earlier-files"
-
-
-class Stored(BaseModel):
-    format_version: int = FORMAT_VERSION
-
-
-StoredT = TypeVar("StoredT", bound=Stored)
-
-
-def read_stored(path: Path, kind: type[StoredT]) -> StoredT | None:
-    """None for a file that is absent, damaged or someone else's."""
-    try:
-        fields = json.loads(path.read_bytes())
-        if fields["format_version"] > FORMAT_VERSION:
-            raise RecipeError(f"{path} was written by a later Tunewright.", "Upgrade, or choose another output_dir.")
-        return kind.model_validate(fields)
-    except (OSError, ValueError, ValidationError, KeyError, TypeError):
-        return None
-
-
-class RunRecord(Stored):
-    run: str = Field(default_factory=lambda: uuid.uuid4().hex)
-    learns: dict[str, Any]  # all that decides the weights; runs that agree on it are the same run
-    samples_per_rank: int | None = None
-    finished: bool = False
-    entries: list[str] = []
+LOCK, STAGING, SET_ASIDE = ".tunewright.lock", ".tunewright.staging", "earlier-files"
 
 
 class RunFolder:
@@ -175,11 +147,6 @@ class RunFolder:
         draft.write_text(self.record.model_dump_json(indent=2), encoding="utf-8")
         _sync(draft)
         draft.replace(self.path / RECORD)
-
-
-def differences(before: dict[str, Any], now: dict[str, Any]) -> str:
-    keys = [key for key in before | now if before.get(key) != now.get(key) and key != "continues"]
-    return "; ".join("other data" if key == "data" else f"{key} was {before.get(key, 'the default')}" for key in keys)
 
 
 def _sync(path: Path) -> None:

@@ -4,26 +4,16 @@ import logging
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tunewright.errors import RecipeError
 from tunewright.training.engines import Engine
-from tunewright.training.history import History
-from tunewright.training.run_folder import RunFolder, RunRecord, Stored, read_stored
+from tunewright.training.run_folder.folder import RunFolder
+from tunewright.training.run_folder.records import MANIFEST, History, Manifest, RunRecord, read_stored
 
 logger = logging.getLogger(__name__)
 
-MANIFEST, REFERENCES = "checkpoint.json", "reference_log_probs.safetensors"
+REFERENCES = "reference_log_probs.safetensors"
 NOT_THE_MODEL = (MANIFEST, REFERENCES, "trainer_state.json", "optimizer*", "deepspeed", "zero_to_fp32.py")
-
-
-class Manifest(Stored):
-    run: str
-    learns: dict[str, Any]
-    history: History
-    engine: str | None  # that wrote the optimizer's state, if any did
-    ranks: int
-    sizes: dict[str, int]  # of the large files, so that a copy that was cut short is noticed
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,13 @@ from tunewright.errors import RecipeError
 from tunewright.planning.memory import MemoryModel
 from tunewright.planning.summary import gib
 from tunewright.recipe import Recipe
-from tunewright.training.checkpoint import Checkpoint, checkpoints, copy_model, seal
 from tunewright.training.engines import Engine
-from tunewright.training.history import History
-from tunewright.training.logs import BOARD, TRAINER_LOG, LiveLogs, plot_losses, write_results, write_state
 from tunewright.training.order import Order
 from tunewright.training.references import References
-from tunewright.training.run_folder import SAVED_RECIPE, RunFolder
+from tunewright.training.run_folder import SAVED_RECIPE, History, RunFolder
+from tunewright.training.run_folder.checkpoint import Checkpoint, checkpoints, copy_model, seal
+from tunewright.training.run_folder.logs import BOARD, TRAINER_LOG, LiveLogs
+from tunewright.training.run_folder.results import plot_losses, write_results, write_state
 
 
 def check_disk(folder: RunFolder, recipe: Recipe, order: Order, memory: MemoryModel, step: int) -> None:
