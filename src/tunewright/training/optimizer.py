@@ -121,6 +121,9 @@ class Optimizer:
 
         for group in self._rule.param_groups:
             group["lr"] = self.rate(step) * group["rate_ratio"]
+        if gate._step_supports_amp_scaling and not self.scaler.is_enabled():
+            # The run stops when it reads this norm, and needs the weights as they are to find the layer at fault.
+            gate.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
         gate.opened = False
         self.scaler.step(gate)
         self.scaler.update()
