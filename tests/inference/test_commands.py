@@ -4,39 +4,22 @@ import runpy
 import signal
 import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
+from tests.in_process import invoke
 from tests.inference.lessons import LESSONS, user
-from tunewright.cli import app
-from tunewright.cli.session import Session
 
 
-@pytest.fixture
-def invoke(monkeypatch):
-    """A command in this process, without the session's lasting changes to logging and to the garbage collector."""
-    monkeypatch.setattr(Session, "__enter__", lambda self: self)
-    monkeypatch.setattr(Session, "importing", nullcontext)
-
-    def invoke(*words, typed=None):
-        result = CliRunner().invoke(app, [*map(str, words)], input=typed)
-        assert result.exit_code == 0, result.output
-        return result.stdout
-
-    return invoke
-
-
-def test_chat_remembers_until_it_is_cleared(invoke, taught):
+def test_chat_remembers_until_it_is_cleared(taught):
     typed = "Count.\nMore.\n\nclear\nMore.\n" + "a" * 5000 + "\nexit\nCount.\n"
     *lines, refusal = invoke("chat", taught, "do_sample=false", typed=typed).splitlines()
     assert lines == ["one, two, three", "four", "History has been removed.", "of what?"]
     assert "context holds 4,096" in refusal
 
 
-def test_predict_and_export_say_what_they_found(invoke, taught, tmp_path):
+def test_predict_and_export_say_what_they_found(taught, tmp_path):
     (tmp_path / "test.json").write_text(json.dumps(LESSONS))
     options = f"eval_dataset={tmp_path}/test.json", f"output_dir={tmp_path}/out", "max_new_tokens=20"
     lines = [line.split() for line in invoke("predict", taught, "--compare", *options).splitlines()]

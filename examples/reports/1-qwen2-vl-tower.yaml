@@ -1,0 +1,35 @@
+# Qwen2-VL's vision tower alone, on an Ascend 910 that has no backward pass for its convolution.
+model_name_or_path: Qwen/Qwen2-VL-7B-Instruct
+dataset: examples/data/pictures.jsonl
+output_dir: saves/1-qwen2-vl-tower
+
+image_max_pixels: 262144
+video_max_pixels: 16384
+trust_remote_code: true
+stage: sft
+do_train: true
+finetuning_type: full
+freeze_vision_tower: false
+freeze_multi_modal_projector: true
+freeze_language_model: true
+deepspeed: examples/deepspeed/ds_z0_config.json
+template: qwen2_vl
+cutoff_len: 2048
+max_samples: 40000
+overwrite_cache: true
+preprocessing_num_workers: 16
+dataloader_num_workers: 8
+logging_steps: 10
+save_steps: 100
+plot_loss: true
+overwrite_output_dir: true
+save_only_model: false
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 16
+learning_rate: 1.0e-5
+num_train_epochs: 1.0
+lr_scheduler_type: cosine
+warmup_ratio: 0.1
+bf16: true
+ddp_timeout: 180000000
+resume_from_checkpoint: null

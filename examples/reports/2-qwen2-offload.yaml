@@ -1,0 +1,36 @@
+# Qwen2-7B fully tuned in fp16 under ZeRO-3 with offload, on four Ascend 910As.
+model_name_or_path: Qwen/Qwen2-7B-Instruct
+dataset: examples/data/chat.jsonl,examples/data/tools.jsonl
+output_dir: saves/2-qwen2-offload
+
+cutoff_len: 2048
+ddp_timeout: 180000000
+deepspeed: examples/reports/zero3-offload.json
+do_train: true
+eval_steps: 100
+eval_strategy: steps
+finetuning_type: full
+flash_attn: auto
+fp16: true
+gradient_accumulation_steps: 2
+include_num_input_tokens_seen: true
+learning_rate: 1.0e-5
+logging_steps: 1
+lr_scheduler_type: cosine
+max_grad_norm: 1.0
+max_samples: 100000
+num_train_epochs: 2.0
+optim: adamw_torch
+overwrite_output_dir: true
+packing: false
+per_device_eval_batch_size: 8
+per_device_train_batch_size: 8
+plot_loss: true
+preprocessing_num_workers: 8
+report_to: none
+save_steps: 100
+stage: sft
+template: qwen
+trust_remote_code: true
+val_size: 0.03
+warmup_steps: 100

@@ -1,0 +1,34 @@
+# GLM-4-9B LoRA with the defaults of LLaMA-Factory's web UI, on Ascend 310P cards, which have no bf16.
+model_name_or_path: THUDM/glm-4-9b-chat-hf
+dataset: examples/data/chat.jsonl
+output_dir: saves/3-glm4-lora
+
+stage: sft
+do_train: true
+preprocessing_num_workers: 16
+finetuning_type: lora
+template: glm4
+flash_attn: auto
+cutoff_len: 2048
+learning_rate: 5e-05
+num_train_epochs: 3.0
+max_samples: 100000
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 8
+lr_scheduler_type: cosine
+max_grad_norm: 1.0
+logging_steps: 5
+save_steps: 100
+warmup_steps: 0
+packing: false
+report_to: none
+bf16: true
+plot_loss: true
+trust_remote_code: true
+ddp_timeout: 180000000
+include_num_input_tokens_seen: true
+optim: adamw_torch
+lora_rank: 8
+lora_alpha: 16
+lora_dropout: 0
+lora_target: all

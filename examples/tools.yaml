@@ -1,0 +1,13 @@
+# Tool calls in OpenAI's format, rendered by the model's own template.
+model_name_or_path: Qwen/Qwen2.5-0.5B-Instruct
+dataset: examples/data/tools.jsonl
+output_dir: saves/tools
+
+finetuning_type: lora
+
+per_device_train_batch_size: 8
+learning_rate: 1.0e-4
+num_train_epochs: 3
+lr_scheduler_type: cosine
+warmup_ratio: 0.1
+logging_steps: 1
