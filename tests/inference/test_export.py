@@ -13,8 +13,12 @@ import tunewright
 from tests import tiny
 from tests.data.encoding import vocabularies
 from tests.inference.lessons import greedy, user
+from tunewright.data import prepare_data
+from tunewright.data.encoding import Encoder
 from tunewright.errors import RecipeError, TunewrightError
 from tunewright.inference.export import merging
+from tunewright.recipe import read_recipe
+from tunewright.workflows import export as exporting
 
 IDS = torch.arange(4, 40)[None]
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp on PATH")
@@ -63,6 +67,7 @@ def test_stock_transformers_get_the_tuned_models_text_from_readable_shards(adapt
     [
         ("llama", {"use_dora": True}),
         ("llama", {"modules_to_save": ["lm_head"], "use_rslora": True}),  # one side of tied embeddings
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),  # both sides, trained apart
         ("llama", {"target_modules": ["embed_tokens", "q_proj"]}),
         ("gpt2", {"fan_in_fan_out": True}),
         ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
@@ -79,6 +84,64 @@ def test_every_kind_of_adapter_is_exported_and_served_as_peft_runs_it(model_fold
     model = tunewright.load(adapter, precision="fp32", do_sample=False, max_new_tokens=6)
     *_, (_, row) = model.engine.run([model.chats.request("red oak", model.sampling)])
     assert row.tokens == greedy(tuned, row.request.prompt, 6, [2])
+
+
+@pytest.mark.parametrize("options", [{}, {"infer_dtype": "float16"}, {"quantization_bit": 4}], ids=str)
+def test_a_model_too_large_for_memory_is_merged_on_disk_to_the_same_bytes(adapted, tmp_path, monkeypatch, options):
+    if "quantization_bit" in options:
+        pytest.importorskip("bitsandbytes")
+    tunewright.export(adapted, export_dir=tmp_path / "memory", **options)
+    mapped, from_file = [], torch.from_file
+    monkeypatch.setattr(torch, "from_file", lambda name, **how: mapped.append(name) or from_file(name, **how))
+    monkeypatch.setattr(exporting, "host_memory", lambda: (2**30, 10**5))
+    tunewright.export(adapted, export_dir=tmp_path / "disk", **options)
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("memory", "disk")}) == 1
+    assert len(mapped) > 20
+
+
+@pytest.mark.parametrize("settings", [{"template": "qwen3_nothink"}, {"enable_thinking": False}], ids=str)
+def test_a_hybrid_model_trained_not_to_think_is_exported_with_trainings_prompt(recipe, tmp_path, settings):
+    base, tokenizer = shutil.copytree(recipe["model_name_or_path"], tmp_path / "base"), tiny.tokenizer()
+    tokenizer.chat_template = vocabularies.published_template("qwen3")
+    tokenizer.save_pretrained(base)
+    (tmp_path / "one.json").write_text(json.dumps([{"instruction": "oak", "output": "sails"}]))
+    recipe |= {"model_name_or_path": base, "dataset": tmp_path / "one.json", "max_steps": 2, **settings}
+    asked = read_recipe(recipe)
+    [trained] = prepare_data(asked.model, asked.data, asked.encoding, asked.schedule).train[0]
+
+    saved = AutoTokenizer.from_pretrained(tunewright.export(tunewright.train(recipe).output_dir).export_dir)
+    served = saved.apply_chat_template([user("oak")], add_generation_prompt=True)["input_ids"]
+    assert served == trained.ids[: trained.labelled.argmax()].tolist()
+    assert saved.chat_template != tokenizer.chat_template
+
+
+def test_an_export_whose_template_is_not_trainings_is_discarded(adapted, tmp_path, monkeypatch):
+    monkeypatch.setattr(Encoder, "save", lambda _, folder: tiny.tokenizer().save_pretrained(folder))
+    with pytest.raises(TunewrightError, match="does not make training's prompts"):
+        tunewright.export(adapted, export_dir=tmp_path / "out")
+
+
+def test_new_tokens_trained_in_a_tied_embedding_and_head_survive_the_export(recipe, tmp_path):
+    (tmp_path / "new.json").write_text(json.dumps([{"instruction": "oak", "output": "<f><a>"}]))
+    tokens = {"add_special_tokens": "<a>,<b>,<c>,<d>,<e>,<f>", "additional_target": "embed_tokens,lm_head"}
+    run = tunewright.train(recipe, dataset=tmp_path / "new.json", max_steps=25, **tokens).output_dir
+    folder = tunewright.export(run).export_dir
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template([user("oak")], add_generation_prompt=True)["input_ids"]
+    assert tokenizer.decode(greedy(stock(folder), prompt, 5, [2])) == "<f><a><|im_end|>"
+
+
+def test_a_merge_recipe_that_does_not_mention_qlora_still_gets_the_trained_base(recipe, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    run = tunewright.train(recipe, quantization_bit=4, max_steps=1).output_dir
+    merge = {"model_name_or_path": recipe["model_name_or_path"], "adapter_name_or_path": run}
+    exports = [
+        tunewright.export(run),
+        tunewright.export(merge, export_dir=tmp_path / "silent"),
+        tunewright.export(merge, export_dir=tmp_path / "original", quantization_bit="none"),
+    ]
+    of_run, silent, original = ((each.export_dir / "model.safetensors").read_bytes() for each in exports)
+    assert of_run == silent != original
 
 
 def test_qlora_is_merged_into_the_weights_that_it_was_trained_on(model_folder, tmp_path):

@@ -10,10 +10,11 @@ import tunewright
 from tests import tiny
 from tests.inference.lessons import LESSONS, assistant, greedy, user
 from tunewright.data import prepare_data
+from tunewright.inference.generation.engine import Engine
 from tunewright.inference.prediction.metrics import score
 from tunewright.inference.prediction.questions import read_questions
 from tunewright.recipe import read_recipe
-from tunewright.workflows.predict import predict
+from tunewright.workflows.predict import JOURNAL, predict
 from tunewright.workflows.tuned_recipe import read_tuned_recipe
 
 
@@ -83,6 +84,22 @@ def test_an_interrupted_job_continues_and_another_does_not_use_its_answers(adapt
     assert job("same") == (job("whole")[0], 2)
     assert job("other", temperature=0.5)[1] == 0
     assert not list(tmp_path.glob("*/*.partial.*"))
+
+
+def test_a_long_answer_holds_up_no_other_and_each_is_on_disk_as_it_ends(taught, tmp_path, monkeypatch):
+    questions = ["Count.", "More.", "你好"] * 2
+    data = write_rows(tmp_path / "test.json", [[user(text), assistant("?")] for text in questions])
+    journal, written, computed, step = tmp_path / "out" / JOURNAL, [], [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda engine: computed.extend(rows := step(engine)) or rows)
+
+    def progress(done, _):
+        if done:
+            written.append([json.loads(line)["tokens"] for line in journal.read_text().splitlines()])
+
+    predict(read_tuned_recipe(taught, eval_dataset=data, output_dir=tmp_path / "out"), progress=progress)
+    lengths = [9, 9, 13, 13, 16, 16]  # of the lessons' answers in bytes, with their end
+    assert written == [lengths[:count] for count in range(1, 7)]
+    assert len(computed) == sum(lengths)
 
 
 def test_a_prompt_past_the_context_is_reported_and_not_cut(model_folder, tmp_path, caplog):

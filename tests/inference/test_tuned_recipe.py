@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tunewright.errors import RecipeError
+from tunewright.training.run_folder import RunRecord, read_stored
 from tunewright.workflows.tuned_recipe import before_tuning, read_tuned_recipe
 
 
@@ -64,10 +65,9 @@ def test_what_cannot_be_opened_says_what_to_do(adapted, tmp_path):
     with pytest.raises(RecipeError, match="num_beams"):
         read_tuned_recipe(adapted, num_beams=4)
     stopped = shutil.copytree(adapted["output_dir"], tmp_path / "stopped")
-    (stopped / "run.json").write_text(
-        (stopped / "run.json").read_text().replace('"finished": true', '"finished": false')
-    )
-    with pytest.raises(RecipeError, match=r"give a checkpoint, such as .*checkpoint-\d"):
+    record = read_stored(stopped / "run.json", RunRecord).model_copy(update={"finished": False})
+    (stopped / "run.json").write_text(record.to_json())
+    with pytest.raises(RecipeError, match=r"give a checkpoint, such as .*checkpoint-4"):
         read_tuned_recipe(stopped)
 
 

@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tunewright.errors import RecipeError
-from tunewright.recipe import read_arguments, read_recipe
+from tunewright.recipe import FIELDS, SECRET_KEYS, read_arguments, read_recipe
 from tunewright.recipe.documents import write_yaml
-from tunewright.recipe.settings import FIELDS, SECRET_KEYS
 from tunewright.ui import form
 from tunewright.ui.runs import Workspace
 
@@ -51,7 +50,15 @@ def test_choices_come_from_the_schema():
     assert {"pt", "sft"} <= set(form.options("stage")) and not form.options("lora_rank")
 
 
-@pytest.mark.parametrize("key", sorted(SECRET_KEYS))
+OTHERS_SECRETS = ["hf_auth_token", "hub_token", "om_hub_token", "push_to_hub_token", "swanlab_api_key"]
+OTHERS_SECRETS += ["swanlab_lark_secret", "swanlab_lark_webhook_url"]
+
+
+def test_no_setting_is_mistaken_for_a_secret():
+    assert set(filter(form.is_secret, FIELDS)) == SECRET_KEYS
+
+
+@pytest.mark.parametrize("key", [*sorted(SECRET_KEYS), *OTHERS_SECRETS])
 def test_a_secret_is_neither_loaded_nor_taken(key):
     assert "s3cret" not in str(form.filled({key: "s3cret"}))
     with pytest.raises(RecipeError) as refusal:

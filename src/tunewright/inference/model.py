@@ -27,7 +27,8 @@ from tunewright.planning.precision import choose_precision
 from tunewright.recipe import Recipe
 
 Messages = Sequence[Mapping[str, Any]]
-PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+# fp8 speeds up training alone: its result is an ordinary adapter for the 16-bit model.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 # Past these a step takes longer in proportion, and nothing is gained.
 HOST_ROWS, CARD_ROWS, HOST_PROMPT_TOKENS, CARD_PROMPT_TOKENS = 64, 256, 1024, 8192
 CACHE_SHARE = 0.35  # of free memory; shelves have spare places, and growing one copies it
@@ -90,8 +91,12 @@ class TunedModel:
 
 def inference_dtype(recipe: Recipe, device: Device) -> torch.dtype:
     """By default, the one that training would compute in."""
-    name = recipe.generation.infer_dtype
-    return getattr(torch, PRECISIONS[choose_precision(recipe.compute, device.card)[0]] if name == "auto" else name)
+    if recipe.generation.infer_dtype != "auto":
+        return getattr(torch, recipe.generation.infer_dtype)
+    compute = recipe.compute
+    if compute.precision == "fp8":  # such a run is served on any device, as one that asked for bf16 is
+        compute = compute.model_copy(update={"precision": "auto", "bf16": True, "fp16": False})
+    return DTYPES[choose_precision(compute, device.card)[0]]
 
 
 def context_length(config: PreTrainedConfig, recipe: Recipe) -> int:

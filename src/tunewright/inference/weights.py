@@ -38,10 +38,13 @@ class Weights:
         require_same_tokens(self.adapters, encoder.tokenizer, new_tokens)
         self.rows = max(new_tokens, default=0) + 1  # that the vocabulary needs at least
 
-    def base(self, dtype: torch.dtype) -> PreTrainedModel:
+    def base(self, dtype: torch.dtype, quantise: bool = True) -> PreTrainedModel:
         """What the last adapter was trained on: any earlier ones are merged, and under QLoRA it is quantised."""
-        whole = trained_whole(self.recipe.tuning, self.adapters[-1], self.config) if self.adapters else ()
-        model = base_model(self.recipe, self.config, dtype, self.adapters[:-1], whole)
+        recipe = self.recipe
+        if not quantise:
+            recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"quantization_bit": None})})
+        whole = trained_whole(recipe.tuning, self.adapters[-1], self.config) if self.adapters else ()
+        model = base_model(recipe, self.config, dtype, self.adapters[:-1], whole)
         grow_vocabulary(model, self.rows)
         return model.eval()
 
@@ -70,7 +73,8 @@ def _merge_adapters(module: nn.Module) -> None:
     for name, child in module.named_children():
         if isinstance(child, BaseTunerLayer) and _merges_without_loss(child):
             child.merge()
-            setattr(module, name, child := child.base_layer)
+            child = child.base_layer
+            setattr(module, name, child)
             if isinstance(child, BaseTunerLayer):  # adapters of stacked experts wrap each other
                 return _merge_adapters(module)
         _merge_adapters(child)

@@ -9,15 +9,20 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from tunewright.errors import RecipeError
-from tunewright.recipe import read_recipe
+from tunewright.recipe import FIELDS, read_recipe
 from tunewright.recipe.catalogue import RENAMED
 from tunewright.recipe.draft import spelling
 from tunewright.recipe.section import accepts, split_list
-from tunewright.recipe.settings import FIELDS, SECRET_KEYS
 from tunewright.ui.runs import Workspace, is_inside
 
 OTHER = "other_keys"  # the field for `key=value` lines
 Form = Mapping[str, Any]
+# Ours, and those of the trackers and hubs that a recipe from elsewhere may name.
+_SECRET_ENDINGS = ("_token", "_api_key", "_secret", "_webhook_url")
+
+
+def is_secret(key: str) -> bool:
+    return _today(key).endswith(_SECRET_ENDINGS)
 
 
 def as_text(value: Any) -> str:
@@ -32,7 +37,8 @@ def options(key: str) -> list[str]:
     """What a key with few values can be."""
     field = FIELDS[key]
     if accepts(field, bool):
-        return ["true", "false"] + ["null"] * (accepts(field, type(None)) and field.default is not None)
+        null_is_a_choice = accepts(field, type(None)) and field.default is not None
+        return ["true", "false", "null"] if null_is_a_choice else ["true", "false"]
     literals = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
     return [str(option) for literal in literals for option in get_args(literal)]
 
@@ -44,7 +50,7 @@ def given(form: Form) -> dict[str, Any]:
         key, equals, value = line.partition("=")
         if not equals:
             raise RecipeError(f"{OTHER}: write each line as key=value.")
-        if _today(key) in SECRET_KEYS:
+        if is_secret(key):
             raise RecipeError(
                 f"{OTHER}: {_today(key)} would be saved.", "Set HF_TOKEN or MODELSCOPE_API_TOKEN instead."
             )
@@ -64,7 +70,7 @@ def filled(document: Mapping[str, Any]) -> dict[str, Any]:
             text = "null"
         elif value is False and key in FIELDS and "no" in options(key):  # as a YAML 1.1 tool rewrites it
             text = "no"
-        if key in SECRET_KEYS or not text:
+        if is_secret(key) or not text:
             continue
         if key == "dataset":
             form[key] = split_list(value)

@@ -109,7 +109,8 @@ class Job:
         self.status.unlink(missing_ok=True)
         if recipe:
             self.recipe.write_text(write_yaml(recipe), encoding="utf-8")
-        command = [sys.executable, "-m", "tunewright", self._command, *[str(self.recipe)] * bool(recipe), *words]
+            words = str(self.recipe), *words
+        command = [sys.executable, "-m", "tunewright", self._command, *words]
         with self.log.open("wb") as log:
             shell = _spawn(
                 _RECORDED, [str(self.status), *command], {}, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -142,6 +143,7 @@ class Job:
         return self.exit_code == 128 + signal.SIGTERM
 
     def stop(self) -> None:
-        with suppress(psutil.Error):
-            for command in shell.children() if (shell := self.shell) else ():
-                command.terminate()
+        if shell := self.shell:
+            with suppress(psutil.Error):
+                for command in shell.children():
+                    command.terminate()

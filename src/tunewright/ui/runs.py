@@ -8,7 +8,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,10 +20,10 @@ from tunewright.data.sources.text import open_text
 from tunewright.errors import DataError, RecipeError, TunewrightError
 from tunewright.recipe import read_recipe
 from tunewright.recipe.documents import read_document
-from tunewright.training.run_folder import LOCK, RECORD, RunRecord, read_stored
+from tunewright.training.run_folder import LOCK, RECORD, SAVED_RECIPE, RunRecord, read_stored
 from tunewright.ui.curves import TRAINER_LOG, entries_in
 from tunewright.ui.jobs import Failure, Job, modified, tail
-from tunewright.workflows.tuned_recipe import SAVED_RECIPE
+from tunewright.workflows.tuned_recipe import checkpoints_in
 
 State = Literal["starting", "running", "finished", "stopped", "failed"]
 RUN_LOG = "tunewright.log"
@@ -78,10 +78,10 @@ class Run:
     @property
     def failure(self) -> Failure:
         """The command's own words come last, after the traceback that it left in the run's log."""
-        has_traceback = self.is_ours and f"{RUN_LOG}." in self.log
-        return Failure(
-            tail(self.path / RUN_LOG) * has_traceback + self.log, self.job.exit_code if self.is_ours else None
-        )
+        if not self.is_ours:
+            return Failure(self.log)
+        traceback = tail(self.path / RUN_LOG) if f"{RUN_LOG}." in self.log else ""
+        return Failure(traceback + self.log, self.job.exit_code)
 
     @cached_property
     def latest(self) -> dict[str, Any]:
@@ -107,9 +107,8 @@ class Run:
     @property
     def models(self) -> list[str]:
         """The names of the result and the checkpoints, newest first."""
-        steps = [int(step) for path in self.path.glob("checkpoint-*") if (step := path.name[11:]).isdecimal()]
-        checkpoints = [f"{self.name}/checkpoint-{step}" for step in sorted(steps, reverse=True)]
-        return [self.name] * (self.state == "finished") + checkpoints
+        checkpoints = [f"{self.name}/{path.name}" for path in checkpoints_in(self.path)]
+        return [self.name, *checkpoints] if self.state == "finished" else checkpoints
 
     def stop(self) -> None:
         """The run saves a checkpoint, and then ends."""
@@ -143,7 +142,8 @@ class Workspace:
         found = []
         for folder, below, files in os.walk(self.runs_dir):
             relative = Path(folder).relative_to(self.runs_dir)
-            if is_run := TRAINER_LOG in files or bool(Job(Path(folder), "train").started):
+            is_run = TRAINER_LOG in files or bool(Job(Path(folder), "train").started)
+            if is_run:
                 found.append(Run(relative.as_posix(), Path(folder)))
             skipped = (".", "checkpoint-") if is_run else "."
             below[:] = [name for name in below if not name.startswith(skipped) and len(relative.parts) < DEEPEST_RUN]
@@ -168,7 +168,8 @@ class Workspace:
         stem = re.sub(r"[,，]", "_", upload.stem).lstrip(".~") or "data"  # commas separate data sets
         if upload.suffix.lower() not in SUFFIXES or upload.name.lower() in NOT_DATA:
             raise DataError(f"{upload.name} is not a data file.", f"Upload one of {', '.join(SUFFIXES)}.")
-        names = (self.data_dir / f"{stem}{f'-{copy}' * (copy > 1)}{upload.suffix}" for copy in count(1))
+        stems = chain([stem], (f"{stem}-{copy}" for copy in count(2)))
+        names = (self.data_dir / f"{each}{upload.suffix}" for each in stems)
         target = next(path for path in names if not path.exists() or filecmp.cmp(path, upload, shallow=False))
         self.data_dir.mkdir(parents=True, exist_ok=True)
         return Path(shutil.move(upload, target))

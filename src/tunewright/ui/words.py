@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader
 from tunewright.doctor import Language, diagnose, phrase
 from tunewright.errors import TunewrightError
 from tunewright.planning.summary import gib
-from tunewright.recipe.settings import FIELDS
+from tunewright.recipe import FIELDS
 from tunewright.ui.form import as_text
 from tunewright.ui.jobs import Failure
 
@@ -47,7 +47,7 @@ class Words:
 
     def failure(self, failure: Failure) -> str:
         """The doctor's findings, unless the command has already named a fault in the recipe or the data."""
-        ending = f"\nexit code {failure.exit_code}" * (not failure.message and bool(failure.exit_code))
+        ending = f"\nexit code {failure.exit_code}" if failure.exit_code and not failure.message else ""
         log = io.BytesIO((failure.log + ending).encode())
         findings = () if failure.exit_code == 2 else diagnose(log, self.lang).findings
         explained = [finding for finding in findings if finding.known or not failure.message]

@@ -23,8 +23,7 @@ from tunewright.inference.rewards import RewardModel
 from tunewright.inference.weights import Weights
 from tunewright.recipe import Recipe
 from tunewright.training.evaluation import windows_over
-from tunewright.training.logs import add_results
-from tunewright.training.run_folder import RunFolder
+from tunewright.training.run_folder import RunFolder, add_results, require_usable
 from tunewright.workflows.blueprint import working_device
 from tunewright.workflows.tuned_model import scores_answers
 from tunewright.workflows.tuned_recipe import before_tuning
@@ -34,12 +33,13 @@ logger = logging.getLogger(__name__)
 PREDICTIONS, JOURNAL = "generated_predictions.jsonl", "generated_predictions.partial.jsonl"
 TOO_LONG = "prompt_too_long"
 Progress = Callable[[int, int], None]  # answers finished, and wanted
+Rows = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class PredictResult:
     file: Path  # generated_predictions.jsonl
-    rows: list[dict[str, Any]]  # its content
+    rows: Rows  # its content
     metrics: dict[str, float]  # the content of predict_results.json
 
 
@@ -48,19 +48,30 @@ def predict(recipe: Recipe, compare: bool = False, progress: Progress | None = N
     path = recipe.output.output_dir
     if path is None:
         raise RecipeError("output_dir is missing.", "Give a folder for the predictions.")
-    if scores_answers(recipe):
-        if compare:
-            raise RecipeError("--compare: the model that a reward model began as gives no rewards.", "Leave it out.")
-        return _judge(recipe, path, progress)
-    models = {"": recipe} | ({"base_": before_tuning(recipe)} if compare else {})
+    require_usable(path)
+    judges = scores_answers(recipe)
+    if judges and compare:
+        raise RecipeError("--compare: the model that a reward model began as gives no rewards.", "Leave it out.")
+    if judges:
+        rows, metrics = _judge(recipe, path, progress)
+    else:
+        rows, metrics = _generate(recipe, path, compare, progress)
+    add_results(path, "predict", metrics)
+    return PredictResult(path / PREDICTIONS, rows, metrics)
+
+
+def _generate(recipe: Recipe, path: Path, compare: bool, progress: Progress | None) -> tuple[Rows, dict[str, float]]:
+    models = {"": recipe}  # by the prefix of their fields
+    if compare:
+        models["base_"] = before_tuning(recipe)
     questions, chats = read_questions(recipe), Chats(recipe)
     rows = [
         {"prompt": chats.decode(prompt.ids.tolist(), False), "label": _text(chats, reference, recipe)}
         for prompt, reference in questions
     ]
     metrics: dict[str, float] = {}
-    folder = RunFolder.existing(path)
-    with folder.locked():
+    folder = RunFolder(path)
+    with folder.locked(), folder.writing():
         folder.own(JOURNAL)
         for turn, (prefix, model) in enumerate(models.items()):
 
@@ -68,8 +79,9 @@ def predict(recipe: Recipe, compare: bool = False, progress: Progress | None = N
                 if progress:
                     progress(before + done, len(models) * len(questions))
 
+            if turn:
+                gc.collect()  # one model's weights leave before the next one's come
             answers, speed = _answer(model, chats, questions, path / JOURNAL, advanced)
-            gc.collect()  # one model's weights leave before the next one's come
             for row, answer in zip(rows, answers, strict=True):
                 row |= {f"{prefix}predict": answer.text, f"{prefix}finish_reason": answer.finish_reason}
             figures = score([answer.text for answer in answers], [row["label"] for row in rows]) | speed
@@ -77,29 +89,26 @@ def predict(recipe: Recipe, compare: bool = False, progress: Progress | None = N
             metrics |= {f"predict_{prefix}{name}": round(value, 4) for name, value in figures.items()}
         _write(folder, rows)
         folder.remove([JOURNAL])
-    add_results(path, "predict", metrics)
-    return PredictResult(path / PREDICTIONS, rows, metrics)
+    return rows, metrics
 
 
-def _judge(recipe: Recipe, path: Path, progress: Progress | None) -> PredictResult:
+def _judge(recipe: Recipe, path: Path, progress: Progress | None) -> tuple[Rows, dict[str, float]]:
     """A reward for both answers of each pair, cut as in training."""
     pairs = read_rows(recipe, recipe.encoding.model_copy(update={"stage": "rm"}))
-    folder = RunFolder.existing(path)
-    with folder.locked():
+    folder = RunFolder(path)
+    with folder.locked(), folder.writing():
         model = RewardModel(recipe, working_device(recipe.compute.use_cpu), sorted(pairs.media_kinds))
-        rows: list[dict[str, Any]] = []
+        rows: Rows = []
         for window in windows_over(pairs, 1):
             rewards = model.rewards([sequence for index in window for sequence in pairs[index]])
             rows += [{"chosen": won, "rejected": lost} for won, lost in zip(rewards[::2], rewards[1::2], strict=True)]
             if progress:
                 progress(len(rows), len(pairs))
         _write(folder, rows)
-    metrics = {"predict_accuracy": sum(row["chosen"] > row["rejected"] for row in rows) / len(rows)}
-    add_results(path, "predict", metrics)
-    return PredictResult(path / PREDICTIONS, rows, metrics)
+    return rows, {"predict_accuracy": sum(row["chosen"] > row["rejected"] for row in rows) / len(rows)}
 
 
-def _write(folder: RunFolder, rows: Sequence[dict[str, Any]]) -> None:
+def _write(folder: RunFolder, rows: Rows) -> None:
     with folder.staged() as staging, (staging / PREDICTIONS).open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
@@ -141,6 +150,7 @@ def _text(chats: Chats, tokens: list[int], recipe: Recipe) -> str:
 
 
 def _job(settings: object, folders: Sequence[Path], questions: Sequence[Question]) -> str:
+    """A hash of all that decides the answers."""
     files = sorted(file for folder in folders for file in folder.iterdir() if file.suffix in (".safetensors", ".bin"))
     digest = xxhash.xxh3_64(repr([settings, [(str(file), file.stat().st_mtime_ns) for file in files]]).encode())
     for question in questions:

@@ -31,11 +31,9 @@ class Endpoint:
             raise RecipeError("The server needs FastAPI and uvicorn.", "Run: pip install 'tunewright[api]'")
         from tunewright.inference.server.gate import is_loopback
 
-        host, self.name = host or _variable("API_HOST") or "127.0.0.1", name or _variable("API_MODEL_NAME")
-        self._key, number = (
-            key or _variable("API_KEY"),
-            (_variable("API_PORT") or "8000") if port is None else str(port),
-        )
+        host = host or _variable("API_HOST") or "127.0.0.1"
+        number = (_variable("API_PORT") or "8000") if port is None else str(port)
+        self._key, self.name = key or _variable("API_KEY"), name or _variable("API_MODEL_NAME")
         if not (number.isdecimal() and int(number) < 2**16):
             raise RecipeError(f"API_PORT should be a number up to 65535, not {number!r}.")
         if not (self._key or is_loopback(host)):

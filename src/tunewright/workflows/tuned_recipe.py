@@ -12,18 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from tunewright.errors import RecipeError
-from tunewright.recipe import Recipe, read_recipe
+from tunewright.recipe import SECRET_KEYS, SECTIONS, Recipe, read_recipe
 from tunewright.recipe.catalogue import RENAMED
 from tunewright.recipe.draft import spelling
 from tunewright.recipe.flags import split_command_line
-from tunewright.recipe.settings import SECRET_KEYS, SECTIONS
-from tunewright.training.run_folder import RECORD, SAVED_RECIPE, RunRecord, read_stored
+from tunewright.training.run_folder import RECORD, SAVED_RECIPE, RunRecord, read_stored, require_undamaged
 
 logger = logging.getLogger(__name__)
 
 Source = str | PathLike[str] | Mapping[str, Any]
 SAVED_TEMPLATE = "chat_template.jinja"
 _SPLIT_KEYS = ("val_size", "max_samples", "seed", "mix_strategy")
+_BASE_KEYS = (
+    *("add_tokens", "add_special_tokens", "resize_vocab", "rope_scaling"),
+    *("quantization_bit", "quantization_type", "double_quantization"),
+)
 # Other refusals concern training alone, so a model that was trained elsewhere with them can still be used.
 _REFUSED_HERE = (
     *("adapter_folder", "finetuning_type", "mixture_of_depths", "quantization_method", "split_special_tokens"),
@@ -44,15 +47,18 @@ def read_tuned_recipe(source: Source | Recipe | list[str], /, **overrides: Any) 
 
     if isinstance(source, Recipe):
         recipe = _from_settings(source, {})
-    elif not isinstance(source, Mapping) and (folder := Path(source).expanduser()).is_dir():
-        recipe = _from_folder(folder, overrides)
+    elif not isinstance(source, Mapping) and Path(source).expanduser().is_dir():
+        recipe = _from_folder(Path(source).expanduser(), overrides)
     else:
         given = read_recipe(source, **overrides)
         recipe = _from_settings(given, overrides)
-        for note in () if _is_for_training(given) else given.notes:
-            logger.info("%s", note)
+        if not _is_for_training(given):  # or training has shown them
+            for note in given.notes:
+                logger.info("%s", note)
     if refused := [refusal.message for refusal in recipe.refusals if refusal.key in _REFUSED_HERE]:
         raise RecipeError("\n".join(refused), "Remove or change each setting named.")
+    for name in recipe.model.model_name_or_path, *recipe.tuning.adapter_name_or_path:
+        require_undamaged(Path(name))
     if recipe.data.eval_dataset:  # the training data matters only to a share that is held out from it
         recipe = _with(recipe, dataset=(), interleave_probs=())
     return _with(recipe, do_train=False, resume_from_checkpoint=None)
@@ -74,6 +80,12 @@ def before_tuning(recipe: Recipe) -> Recipe:
     )
 
 
+def checkpoints_in(run: Path) -> list[Path]:
+    """Newest first."""
+    steps = {path: path.name.removeprefix("checkpoint-") for path in run.glob("checkpoint-*")}
+    return sorted((path for path in steps if steps[path].isdecimal()), key=lambda path: -int(steps[path]))
+
+
 def _is_for_training(recipe: Recipe) -> bool:
     """With do_train turned off it still is, if its output_dir holds a run on its model and it names no adapter."""
     folder = recipe.output.output_dir
@@ -87,7 +99,7 @@ def _is_for_training(recipe: Recipe) -> bool:
 def _from_settings(given: Recipe, overrides: Collection[str]) -> Recipe:
     if given.output.output_dir and _is_for_training(given):
         return _tuned_in(given.output.output_dir, given, overrides)
-    return _scoring_its_data(_with_trained_template(given))
+    return _scoring_its_data(_as_its_adapter_was_trained(given))
 
 
 def _from_folder(folder: Path, overrides: dict[str, Any]) -> Recipe:
@@ -97,17 +109,21 @@ def _from_folder(folder: Path, overrides: dict[str, Any]) -> Recipe:
             overrides = {"eval_dataset": overrides.pop("dataset"), "val_size": None} | overrides
         return _tuned_in(folder, read_recipe(saved, **{"output_dir": folder} | overrides), overrides)
     if (folder / "adapter_config.json").is_file():
-        try:
-            base = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
-        except (ValueError, KeyError, TypeError):
-            base = None
-        values = {"model_name_or_path": base, "adapter_name_or_path": [folder]}
-        return _scoring_its_data(_with_trained_template(read_recipe(values, **overrides)))
+        values = {"model_name_or_path": _base_of(folder), "adapter_name_or_path": [folder]}
+        return _scoring_its_data(_as_its_adapter_was_trained(read_recipe(values, **overrides)))
     if (folder / "config.json").is_file():
         return _scoring_its_data(read_recipe({"model_name_or_path": folder}, **overrides))
     raise RecipeError(
         f"{folder} holds no run, adapter or model.", "Give a run's output_dir, or one of its checkpoints."
     )
+
+
+def _base_of(adapter: Path) -> str | None:
+    file = adapter / "adapter_config.json"
+    try:
+        return dict(json.loads(file.read_bytes())).get("base_model_name_or_path")
+    except (OSError, ValueError, TypeError) as error:
+        raise RecipeError(f"{file} cannot be read: {error}.", "Copy the adapter again.") from None
 
 
 def _tuned_in(folder: Path, given: Recipe, overrides: Collection[str]) -> Recipe:
@@ -121,17 +137,13 @@ def _tuned_in(folder: Path, given: Recipe, overrides: Collection[str]) -> Recipe
     record = read_stored(folder / RECORD, RunRecord)
     has_weights = (folder / ("adapter_config.json" if adapts else "config.json")).is_file()
     if not has_weights or (record and record.learns and not record.finished):
-        steps = sorted(int(name) for path in folder.glob("checkpoint-*") if (name := path.name[11:]).isdecimal())
-        raise RecipeError(
-            f"output_dir: {folder} holds no finished run.",
-            f"Finish it with `tunewright train`, or give a checkpoint, such as {folder / f'checkpoint-{steps[-1]}'}."
-            if steps
-            else "Run `tunewright train` first. To use the model that the recipe starts from, add do_train=false.",
-        )
+        remedy = "Run `tunewright train` first. To use the model that the recipe starts from, add do_train=false."
+        if checkpoints := checkpoints_in(folder):
+            remedy = f"Finish it with `tunewright train`, or give a checkpoint, such as {checkpoints[0]}."
+        raise RecipeError(f"output_dir: {folder} holds no finished run.", remedy)
 
-    if given.data.val_size and (
-        moved := [key for key in _SPLIT_KEYS if given.resolved()[key] != trained.resolved()[key]]
-    ):
+    moved = [key for key in _SPLIT_KEYS if given.resolved()[key] != trained.resolved()[key]]
+    if given.data.val_size and moved:
         raise RecipeError(
             f"{moved[0]} differs from the run's, so val_size would hold out rows that it was trained on.",
             "Leave it as it was, or score other data with eval_dataset.",
@@ -149,15 +161,14 @@ def _tuned_in(folder: Path, given: Recipe, overrides: Collection[str]) -> Recipe
     return _with(recipe, adapter_name_or_path=(*merged, str(folder)), create_new_adapter=False)
 
 
-def _with_trained_template(recipe: Recipe) -> Recipe:
-    """An adapter was trained on one template. Unless the recipe names another, that is the one."""
+def _as_its_adapter_was_trained(recipe: Recipe) -> Recipe:
+    """An adapter fits one template and one base, quantised or not. They hold unless the recipe names others."""
     adapters = recipe.tuning.adapter_name_or_path
     if not adapters:
         return recipe
     if run := _record_of(recipe):
         trained = _saved_recipe(run)
-        carried = ("add_tokens", "add_special_tokens", "resize_vocab", "rope_scaling")
-        values = {key: getattr(trained.model, key) for key in carried if key not in recipe.model.model_fields_set}
+        values = {key: getattr(trained.model, key) for key in _BASE_KEYS if key not in recipe.model.model_fields_set}
         unset = trained.encoding.model_fields_set - recipe.encoding.model_fields_set - {"template"}
         recipe = _with(recipe, **values, **{key: getattr(trained.encoding, key) for key in unset})
         unset = trained.preference.model_fields_set - recipe.preference.model_fields_set

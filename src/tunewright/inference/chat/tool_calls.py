@@ -128,7 +128,8 @@ def _typed(value: str, schema: Any, key: str) -> Any:
 
 def _loose(text: str, before: bool = True) -> str:
     """A pattern for `text` with any spacing between its words and marks."""
-    return r"\s*" * before + "".join(rf"{re.escape(part)}\s*" for part in re.findall(r"\w+|\S", text))
+    pattern = "".join(rf"{re.escape(part)}\s*" for part in re.findall(r"\w+|\S", text))
+    return rf"\s*{pattern}" if before else pattern
 
 
 def _tool(values: Iterable[Any]) -> Tool:

@@ -3,13 +3,14 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tunewright.errors import RecipeError
+from tunewright.errors import RecipeError, TunewrightError
 from tunewright.planning.summary import gib
+from tunewright.training.run_folder.folder import refusal_in
 
 MANIFEST, WORKSHOP, LOCK = ".tunewright-export.json", ".tunewright.staging", ".tunewright.lock"
 
@@ -47,21 +48,34 @@ class Destination:
         except Timeout:
             raise RecipeError(f"export_dir: another export is writing to {self.path}.", "Wait for it.") from None
         except OSError as error:
-            raise RecipeError(f"export_dir: {self.path} cannot be written ({error.strerror}).") from None
+            problem = f"export_dir: {self.path} cannot be written ({error.strerror})."
+            raise RecipeError(problem, "Choose another.") from None
         with lock:
             try:
                 shutil.rmtree(workshop, ignore_errors=True)
-                if needed_bytes > (free := shutil.disk_usage(self.path).free):
-                    problem = (
-                        f"export_dir: the export needs {gib(needed_bytes)} while it runs, and {gib(free)} is free."
-                    )
-                    raise RecipeError(problem, "Free some space, or choose another disk.")
+                self._require_room(needed_bytes)
                 (workshop / "result").mkdir(parents=True)
                 yield workshop / "result", workshop
                 self._adopt(workshop / "result")
+            except Exception as error:
+                reason = refusal_in(error)
+                if isinstance(error, TunewrightError) or not (reason or isinstance(error, OSError)):
+                    raise
+                raise TunewrightError(
+                    f"export_dir: {self.path} cannot be written ({reason or error}).",  # numpy gives no number
+                    "Free some space, or check the disk and its permissions. Any earlier export there is as it was.",
+                ) from None
             finally:
                 shutil.rmtree(workshop, ignore_errors=True)
                 (self.path / LOCK).unlink(missing_ok=True)
+
+    def _require_room(self, needed_bytes: int) -> None:
+        free = shutil.disk_usage(self.path).free
+        if needed_bytes > free:
+            raise RecipeError(
+                f"export_dir: the export needs {gib(needed_bytes)} while it runs, and {gib(free)} is free.",
+                "Free some space, or choose another disk.",
+            )
 
     def _adopt(self, result: Path) -> None:
         mode = result.stat().st_mode & 0o666  # the umask's; safetensors writes private files
@@ -71,11 +85,16 @@ class Destination:
             stamps.setdefault(file.name, []).append(_stamp(file))
         (result.parent / MANIFEST).write_text(json.dumps(stamps), encoding="utf-8")
         (result.parent / MANIFEST).replace(self.path / MANIFEST)
-        for file in old:
-            shutil.rmtree(file) if file.is_dir() else file.unlink()
-        for file in sorted(new, key=lambda file: file.name == "config.json"):  # without which nothing loads it
+        # Nothing loads a folder without config.json, so that leaves first and arrives last.
+        for file in sorted(old, key=lambda file: file.name != "config.json"):
+            if file.is_dir():
+                shutil.rmtree(file)
+            else:
+                file.unlink()
+        for file in sorted(new, key=lambda file: file.name == "config.json"):
             if file.is_file():
-                file.chmod(mode)
+                with suppress(PermissionError):  # some network disks have no modes
+                    file.chmod(mode)
             file.replace(self.path / file.name)
 
 

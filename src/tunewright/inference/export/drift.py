@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -23,6 +24,8 @@ TEXT = "The ferry leaves at 7:40, so we should be at the quay by half past. How 
 # Of the logits' spread. Rounding merged weights to bf16 moves the logits by about a hundredth.
 MOST_DRIFT = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.05}
 LEAST_KEPT, LEAST_EFFECT = 0.5, 1e-3
+PROBE_TOKENS = 32  # the model runs three times, in fp32 on the CPU
+HEAD_ROWS = 1024  # widened at a time
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,12 @@ class Drift:
 
     @classmethod
     def of(cls, base: Tensor, tuned: Tensor, exported: Tensor) -> "Drift":
+        tuned, exported = (logits[:, : base.shape[1]] for logits in (tuned, exported))  # an adapter may add tokens
+        if not tuned.isfinite().all():
+            raise TunewrightError(
+                "The tuned model's output is not finite, so nothing was exported.",
+                "Its weights or its adapter's hold NaN or infinity. Export an earlier checkpoint.",
+            )
         spread, effect = tuned.norm(), tuned - base
         kept = ((exported - base) * effect).sum() / effect.square().sum() if effect.any() else 1.0
         return cls(float((exported - tuned).norm() / spread), float(effect.norm() / spread), float(kept))
@@ -53,17 +62,24 @@ class Drift:
         )
 
 
-def probe(encoder: Encoder, with_image: bool) -> TokenSequence:
+def probe(encoder: Encoder) -> TokenSequence:
     if not isinstance(encoder, ChatEncoder):
         return encoder.prompt(TEXT)
-    if with_image and encoder.media and "image" in encoder.media.token_ids:
+    return encoder.prompt(Conversation([{"role": "user", "content": TEXT}]))
+
+
+def probe_inputs(encoder: Encoder) -> dict[str, Any]:
+    """A prompt with an image, if the model takes one. Of text, the start and the end are enough."""
+    if isinstance(encoder, ChatEncoder) and encoder.media and "image" in encoder.media.token_ids:
         with suppress(RecipeError):  # without the vision extra, no adapter was trained on images
             encoder.media.marker("image")
             from PIL import Image
 
             media = (Medium("image", (image_uri(Image.radial_gradient("L").resize((128, 64))),)),)
-            return encoder.prompt(Conversation([{"role": "user", "content": f"<image>{TEXT}"}], media=media))
-    return encoder.prompt(Conversation([{"role": "user", "content": TEXT}]))
+            asked = Conversation([{"role": "user", "content": f"<image>{TEXT}"}], media=media)
+            return encoder.generation_inputs([encoder.prompt(asked)])
+    ids, half = probe(encoder).ids.astype(np.int64), PROBE_TOKENS // 2
+    return {"input_ids": np.delete(ids, slice(half, -half))[None]}
 
 
 @torch.no_grad()
@@ -72,9 +88,18 @@ def exact_logits(model: PreTrainedModel, inputs: dict[str, Any]) -> Tensor:
     layers = decoder_layers(model)
     inside = {module for layer in layers for module in layer.modules()}
     others = [module for module in model.modules() if module not in inside and [*module.parameters(recurse=False)]]
-    with rerouted({module: partial(_in_fp32, module, module.forward) for module in [*layers, *others]}):
+    with rerouted({module: _widened(module) for module in [*layers, *others]}):
         logits = model(**{name: torch.from_numpy(array) for name, array in inputs.items()}, use_cache=False).logits[0]
     return logits - logits.mean(-1, keepdim=True)
+
+
+def _widened(module: nn.Module) -> Callable[..., Any]:
+    """Its forward in fp32. The embedding and the head are a model's largest weights, and are never widened whole."""
+    if type(module) is nn.Embedding:
+        return lambda ids: module.weight[ids].float()
+    if type(module) is nn.Linear and module.bias is None:
+        return lambda x: torch.cat([x.float() @ rows.float().T for rows in module.weight.split(HEAD_ROWS)], -1)
+    return partial(_in_fp32, module, module.forward)
 
 
 def _in_fp32(module: nn.Module, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:

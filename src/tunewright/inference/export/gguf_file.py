@@ -35,7 +35,8 @@ class GgufFile:
         self._rope = config.rope_parameters
         self._scaling = self._rope.get("rope_type", "default")
         own_curve = self._rope.keys() & {"attention_factor", "beta_fast", "beta_slow", "mscale"}
-        if own_curve or self._scaling not in ("default", "linear", "yarn", *["llama3"] * self._is_llama):
+        is_known = self._scaling in ("default", "linear", "yarn") or (self._is_llama and self._scaling == "llama3")
+        if own_curve or not is_known:
             raise RecipeError(f"export_format: gguf cannot state this model's {self._scaling} positions.", _INSTEAD)
         self._vocabulary, (self._format, self._file_type) = GgufVocabulary(encoder), FORMATS[kind]
         # llama.cpp applies no window to these families, and agrees with the model only inside it.

@@ -1,7 +1,8 @@
-"""Merges adapters with the weights on disk, so that a model larger than memory can be exported.
+"""Merges adapters, if need be with the weights on disk, so that a model larger than memory can be exported.
 
-transformers maps a checkpoint's files, and reads a weight only when it is used. Writing to such a weight would copy it
-into memory, so each is first moved to a scratch file that is mapped for writing. PEFT then merges in place.
+transformers maps a checkpoint's files, and reads a weight only when it is used. Writing to such a weight copies it
+into memory. Given a `scratch` folder, each weight is first moved to a file there that is mapped for writing, and PEFT
+merges in place.
 """
 
 import copy
@@ -18,14 +19,14 @@ from tunewright.models.adapters import merged
 from tunewright.models.quantization import dequantised, is_quantised
 
 
-def trained_base(weights: Weights, plain: Weights, dtype: torch.dtype, scratch: Path) -> PreTrainedModel:
+def trained_base(weights: Weights, dtype: torch.dtype, scratch: Path | None) -> PreTrainedModel:
     """Under QLoRA the adapter learnt to correct rounded weights, so those are the ones to merge it into."""
-    model = plain.base(dtype)
+    model = weights.base(dtype, quantise=False)
     if weights.adapters and weights.recipe.model.quantization_bit:
         for name, layer in weights.base(dtype).named_modules():
             if is_quantised(layer):
                 target, weight = model.get_submodule(name), dequantised(layer, dtype)
-                target.weight.data = _on_disk(weight.T if isinstance(target, Conv1D) else weight, scratch)
+                target.weight.data = _stored(weight.T if isinstance(target, Conv1D) else weight, scratch)
     return model
 
 
@@ -34,25 +35,28 @@ def twin_of(model: PreTrainedModel) -> PreTrainedModel:
     return copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, False) for weight in model.parameters()})
 
 
-def merge(model: PreTrainedModel, adapter: Path | None, dtype: torch.dtype, scratch: Path) -> PreTrainedModel:
+def merge(model: PreTrainedModel, adapter: Path | None, dtype: torch.dtype, scratch: Path | None) -> PreTrainedModel:
     changes_dtype = model.dtype != dtype
     if adapter:
-        _move_to_disk(model, torch.float32 if changes_dtype else None, scratch)  # so the sum is rounded only once
+        _store_weights(model, torch.float32 if changes_dtype else None, scratch)  # so the sum is rounded only once
         model = merged(model, adapter)
     if changes_dtype and model.dtype != dtype:
-        _move_to_disk(model, dtype, scratch)
+        _store_weights(model, dtype, scratch)
     return model
 
 
-def _move_to_disk(model: nn.Module, dtype: torch.dtype | None, scratch: Path) -> None:
+def _store_weights(model: nn.Module, dtype: torch.dtype | None, scratch: Path | None) -> None:
     for weight in model.parameters():
-        weight.data = _on_disk(weight.data.to(dtype or weight.dtype), scratch)
+        weight.data = _stored(weight.data.to(dtype or weight.dtype), scratch)
 
 
-def _on_disk(tensor: Tensor, scratch: Path) -> Tensor:
-    """Written in full before it is mapped, so a full disk is an error and not a crash."""
+def _stored(tensor: Tensor, scratch: Path | None) -> Tensor:
+    """A file is written in full before it is mapped, so a full disk is an error and not a crash."""
+    tensor = tensor.contiguous()
+    if scratch is None:
+        return tensor
     file = scratch / uuid.uuid4().hex
-    tensor.contiguous().view(-1).view(torch.uint8).numpy().tofile(file)
+    file.write_bytes(tensor.view(-1).view(torch.uint8).numpy().data)
     mapped = torch.from_file(str(file), shared=True, size=tensor.numel(), dtype=tensor.dtype)
     file.unlink()  # the space returns when the weight is let go, even after a kill
     return mapped.view(tensor.shape)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tunewright.recipe.inference import GenerationSettings
+from tunewright.recipe import GenerationSettings
 
 Decode = Callable[[list[int], bool], str]  # (tokens, whether to skip special ones)
 FinishReason = Literal["stop", "length"]

@@ -12,8 +12,7 @@ from tunewright.data import Samples, prepare_data
 from tunewright.data.sample import TokenSequence
 from tunewright.errors import DataError, RecipeError
 from tunewright.inference.chat.chats import uncut
-from tunewright.recipe import EncodingSettings, Recipe
-from tunewright.recipe.preference import PREFERENCE_STAGES
+from tunewright.recipe import PREFERENCE_STAGES, EncodingSettings, Recipe
 
 
 class Question(NamedTuple):

@@ -16,8 +16,11 @@ Json = dict[str, Any]
 class Answer:
     def __init__(self, asking: Asking, model: str, readers: Sequence[ReplyReader]) -> None:
         self._asking, self._readers, self._is_chat = asking, readers, isinstance(asking, ChatRequest)
-        kind = f"chat.completion{'.chunk' * asking.stream}" if self._is_chat else "text_completion"
-        identity = f"{'chat' * self._is_chat}cmpl-{uuid.uuid4().hex}"
+        if self._is_chat:
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if asking.stream else "chat.completion"
+        else:
+            prefix, kind = "cmpl", "text_completion"
+        identity = f"{prefix}-{uuid.uuid4().hex}"
         self._head = {"id": identity, "object": kind, "created": int(time.time()), "model": model}
 
     async def whole(self, events: AsyncIterator[Event]) -> Json:
@@ -25,14 +28,16 @@ class Answer:
         async for index, _, reply in events:
             if reply:
                 calls = self._calls(reply)
-                message: Json = {"role": "assistant", "content": reply.text or (None if calls else "")}
-                message |= {"tool_calls": calls} if calls else {}
+                message: Json = {"role": "assistant", "content": reply.text}
+                if calls:
+                    message |= {"content": reply.text or None, "tool_calls": calls}
                 choices[index] = _choice(index, reply, {"message": message} if self._is_chat else {"text": reply.text})
         return self._head | {"choices": [choices[index] for index in sorted(choices)], "usage": self._usage()}
 
     async def streamed(self, events: AsyncIterator[Event]) -> AsyncIterator[str]:
-        for index in range(len(self._readers) * self._is_chat):
-            yield self._chunk(_choice(index, None, {"delta": {"role": "assistant", "content": ""}}))
+        if self._is_chat:
+            for index in range(len(self._readers)):
+                yield self._chunk(_choice(index, None, {"delta": {"role": "assistant", "content": ""}}))
         try:
             async for index, text, reply in events:
                 delta: Json = {"content": text} if text else {}

@@ -48,9 +48,8 @@ class Gate:
     def _check(self, method: str, headers: Headers) -> None:
         if self._key:
             scheme, _, given = headers.get("authorization", "").partition(" ")
-            if not (
-                hmac.compare_digest(given.strip().encode("latin-1"), self._key.encode()) and scheme.lower() == "bearer"
-            ):
+            matches = hmac.compare_digest(given.strip().encode("latin-1"), self._key.encode())
+            if not (matches and scheme.lower() == "bearer"):
                 raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
         elif not is_loopback(_hostname(headers.get("host", ""))):  # a web page can point its own name at this machine
             raise ApiError(403, "Without API_KEY, the server answers only to localhost.")

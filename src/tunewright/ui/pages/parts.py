@@ -9,7 +9,7 @@ from typing import Any
 import gradio as gr
 
 from tunewright.errors import RecipeError
-from tunewright.recipe.settings import FIELDS
+from tunewright.recipe import FIELDS
 from tunewright.ui.chat import Models
 from tunewright.ui.curves import LogReader
 from tunewright.ui.form import as_text, options
@@ -69,7 +69,8 @@ class Site:
 
     def make_room(self, run: Run) -> None:
         """A run plans for all of the cards' memory, so it is not started beside another, or beside a chat."""
-        if busy := [other for other in self.workspace.runs() if other.job.shell] + [run] * run.is_active:
+        busy = [run] if run.is_active else [other for other in self.workspace.runs() if other.job.shell]
+        if busy:
             raise RecipeError(self.t("{name} is still training. Stop it, or wait for it.", name=busy[0].name))
         self.shared.models.unload()
 
@@ -94,8 +95,8 @@ class Site:
         if choices := options(key):
             unset = self.t("{value} (default)", value=default) if default else self.t("unset")
             return gr.Dropdown([(unset, ""), *choices], filterable=False, **looks)
-        is_prose = key == "default_system"
-        return gr.Textbox(placeholder=placeholder or default, lines=1 + is_prose, max_lines=1 + 7 * is_prose, **looks)
+        lines, max_lines = (2, 8) if key == "default_system" else (1, 1)
+        return gr.Textbox(placeholder=placeholder or default, lines=lines, max_lines=max_lines, **looks)
 
     def live(
         self, tab: gr.Tab, draw: Callable[..., Sequence[Any]], inputs: Sequence[Any], outputs: Sequence[Any]

@@ -21,9 +21,8 @@ def runs_page(site: Site) -> None:
     def list_runs(names: list[str] | None) -> tuple[str, gr.Dropdown]:
         runs = workspace.runs()
         known = [run.name for run in runs]
-        names = [name for name in names or () if name in known] or [run.name for run in runs if run.latest][
-            :FIRST_COMPARED
-        ]
+        logged = [run.name for run in runs if run.latest]
+        names = [name for name in names or () if name in known] or logged[:FIRST_COMPARED]
         empty = t("No runs in {folder} yet. Those started from a terminal appear here too.", folder=workspace.runs_dir)
         return t.show.runs(runs) if runs else t.show.blank(empty), gr.Dropdown(known, value=names, visible=bool(runs))
 

@@ -11,9 +11,8 @@ import gradio as gr
 
 from tunewright.errors import RecipeError, TunewrightError
 from tunewright.hardware import CARDS
-from tunewright.recipe import read_recipe
+from tunewright.recipe import SECRET_KEYS, SECTIONS, read_recipe
 from tunewright.recipe.documents import read_document, write_yaml
-from tunewright.recipe.settings import SECRET_KEYS, SECTIONS
 from tunewright.ui import form
 from tunewright.ui.jobs import Child
 from tunewright.ui.pages.parts import HANDLING, Site, consuming, on, view
@@ -48,7 +47,10 @@ class SetupPage:
 
     def _recipe_side(self) -> None:
         t, fields = self.t, self.fields
-
+        hints = {
+            "output_dir": t("{folder}/(date and time)", folder=self.workspace.runs_dir),
+            "dataset_dir": str(self.workspace.data_dir),
+        }
         with gr.Column(elem_classes="card"):
             fields["model_name_or_path"] = self.site.picker("model_name_or_path", value="")
             with gr.Row():
@@ -57,15 +59,13 @@ class SetupPage:
                 self.upload = gr.UploadButton(t("Upload"), scale=0, min_width=100, elem_id="upload-data")
             with gr.Column(elem_classes="grid"):
                 for key in IN_VIEW:
-                    placeholder = t("{folder}/(date and time)", folder=self.workspace.runs_dir) * (key == "output_dir")
-                    fields[key] = self.site.setting(key, OPENING.get(key, ""), placeholder)
+                    fields[key] = self.site.setting(key, OPENING.get(key, ""), hints.get(key, ""))
         with gr.Accordion(t("All settings"), open=False, elem_classes="card"):
             for name in [name for name in SECTIONS if name != "export"]:
                 with gr.Accordion(t(name.capitalize()), open=False), gr.Column(elem_classes="grid"):
                     for key in SECTIONS[name].model_fields:
                         if key not in fields and key not in SECRET_KEYS:
-                            placeholder = str(self.workspace.data_dir) * (key == "dataset_dir")
-                            fields[key] = self.site.setting(key, OPENING.get(key, ""), placeholder, titled=False)
+                            fields[key] = self.site.setting(key, OPENING.get(key, ""), hints.get(key, ""), titled=False)
             hint = t("One `key=value` on each line, such as `deepspeed=ds_z2.json`.")
             looks: dict[str, Any] = {"elem_id": f"key-{form.OTHER}", "elem_classes": "setting"}
             fields[form.OTHER] = gr.Textbox(label=t("Other keys"), info=hint, lines=2, **looks)
@@ -170,7 +170,8 @@ class SetupPage:
             return self._refused(RecipeError(str(error).replace(f"{Path(file).parent}{os.sep}", "")))
         values = {field: filled.get(key, [] if key == "dataset" else "") for key, field in self.fields.items()}
         note = self.t("Access tokens were left out. Set HF_TOKEN or MODELSCOPE_API_TOKEN before starting the UI.")
-        return values | self._cleared() | {self.notice: self.t.show.notice(note) if SECRET_KEYS & set(document) else ""}
+        had_secrets = any(value and form.is_secret(key) for key, value in document.items())
+        return values | self._cleared() | {self.notice: self.t.show.notice(note) if had_secrets else ""}
 
     def _as_file(self, values: Values) -> tuple[Any, ...]:
         try:

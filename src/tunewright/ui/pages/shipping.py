@@ -9,7 +9,7 @@ from typing import Any
 import gradio as gr
 
 from tunewright.errors import TunewrightError
-from tunewright.recipe.settings import SECTIONS
+from tunewright.recipe import SECTIONS
 from tunewright.ui import form
 from tunewright.ui.jobs import Failure, Job, tail
 from tunewright.ui.pages.parts import Site, offer, on, view
@@ -80,7 +80,8 @@ def _command_page(
         if name:
             run = workspace.run(name)
             job = Job(run.path, command)
-            if is_running := bool(job.shell):
+            is_running = bool(job.shell)
+            if is_running:
                 shown = t.show.waiting(t("Working. You can leave this page.")) + t.show.log(tail(job.log))
             elif job.exit_code and not job.was_stopped:
                 shown = t.failure(Failure(tail(job.log), job.exit_code))
