@@ -52,10 +52,7 @@ def export(recipe: Recipe) -> ExportResult:
 
     adapter = weights.adapters[-1] if weights.adapters else None
     stored = weights.config.dtype or torch.float32
-    if gguf:  # it has its own number format, and the merge is rounded once, to that
-        dtype = torch.float32 if adapter else stored
-    else:
-        dtype = _export_dtype(recipe, stored)
+    dtype = _merged_dtype(recipe, stored, adapter)
     parameters = count_parameters(skeleton_of(weights.config))
     result_bytes = parameters * (2 if gguf else dtype.itemsize)
     merging_bytes = parameters * _merging_bytes_per_weight(stored, dtype, adapter)
@@ -104,9 +101,11 @@ def _gguf_file(weights: Weights, encoder: Encoder) -> "GgufFile":
     return GgufFile(weights.config, encoder, weights.recipe.export.export_gguf_type)
 
 
-def _export_dtype(recipe: Recipe, stored: torch.dtype) -> torch.dtype:
+def _merged_dtype(recipe: Recipe, stored: torch.dtype, adapter: Path | None) -> torch.dtype:
     """The checkpoint's. Full tuning saves fp32, which goes back to the 16 bits that the recipe computed in."""
     compute = recipe.compute
+    if recipe.export.export_format == "gguf":  # it has its own number format, and the merge is rounded once, to that
+        return torch.float32 if adapter else stored
     if recipe.generation.infer_dtype != "auto":
         return getattr(torch, recipe.generation.infer_dtype)
     if stored != torch.float32:

@@ -10,7 +10,6 @@ from filelock import FileLock, Timeout
 
 from tunewright.errors import RecipeError, TunewrightError
 from tunewright.planning.summary import gib
-from tunewright.training.run_folder.folder import refusal_in
 
 MANIFEST, WORKSHOP, LOCK = ".tunewright-export.json", ".tunewright.staging", ".tunewright.lock"
 
@@ -58,11 +57,10 @@ class Destination:
                 yield workshop / "result", workshop
                 self._adopt(workshop / "result")
             except Exception as error:
-                reason = refusal_in(error)
-                if isinstance(error, TunewrightError) or not (reason or isinstance(error, OSError)):
+                if not _is_failed_write(error):
                     raise
                 raise TunewrightError(
-                    f"export_dir: {self.path} cannot be written ({reason or error}).",  # numpy gives no number
+                    f"export_dir: {self.path} cannot be written: {error}.",
                     "Free some space, or check the disk and its permissions. Any earlier export there is as it was.",
                 ) from None
             finally:
@@ -96,6 +94,11 @@ class Destination:
                 with suppress(PermissionError):  # some network disks have no modes
                     file.chmod(mode)
             file.replace(self.path / file.name)
+
+
+def _is_failed_write(error: Exception) -> bool:
+    """safetensors and tokenizers raise types of their own, with Rust's wording of the system's error."""
+    return isinstance(error, OSError) or ("os error" in str(error).lower() and not isinstance(error, TunewrightError))
 
 
 def _stamp(file: Path) -> list[int]:
