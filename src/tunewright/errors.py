@@ -1,13 +1,15 @@
 """Failures that we can explain. Each says what is wrong and where, then what to do."""
 
+from tunewright.credentials import without_credentials
+
 
 class TunewrightError(Exception):
     exit_code = 1
 
     def __init__(self, problem: str, remedy: str = "") -> None:
-        super().__init__(problem, remedy)
-        self.problem = problem
-        self.remedy = remedy
+        # Messages quote what the user wrote and what libraries said, and get pasted into bug reports.
+        self.problem, self.remedy = without_credentials(problem), without_credentials(remedy)
+        super().__init__(self.problem, self.remedy)
 
     def __str__(self) -> str:
         return f"{self.problem}\n{self.remedy}".rstrip()

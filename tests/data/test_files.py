@@ -35,6 +35,8 @@ def table(rows, separator=",", header=HEADER):
         pytest.param(CHINESE, table(CHINESE).encode(), id="clean"),
         pytest.param(CHINESE, table(CHINESE).replace("\n", "\r\n").encode("gbk"), id="excel-china"),
         pytest.param([("你好", "您好")], table([("你好", "您好")]).encode("gbk"), id="gbk-four-characters"),
+        pytest.param([("冒泡", "排序")], table([("冒泡", "排序")]).encode("gbk"), id="gbk-that-passes-for-korean"),
+        pytest.param([("筛选", "食谱")], table([("筛选", "食谱")]).encode("gbk"), id="gbk-that-nearly-is-utf8"),
         pytest.param(GERMAN, table(GERMAN, ";").replace("\n", "\r\n").encode("cp1252"), id="excel-germany"),
         pytest.param([("Name", "Müller")], table([("Name", "Müller")]).encode("cp1252"), id="one-umlaut"),
         pytest.param([("Well?", "It’s")], table([("Well?", "It’s")]).encode("cp1252"), id="one-apostrophe"),

@@ -43,7 +43,9 @@ def test_json(encoding):
     assert read_file(json.dumps(values, indent="\t").encode(encoding), "r.json") == read_recipe(values)
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("保存", "gbk"), ("数据", "gbk"), ("é", "utf-8"), ("→★😀", "utf-8")])
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("保存", "gbk"), ("数据", "gbk"), ("höflich", "cp1252"), ("é", "utf-8"), ("→★😀", "utf-8")]
+)
 def test_one_short_word_beyond_ascii_survives(word, encoding):
     assert read_file(f"model_name_or_path: {word}\n".encode(encoding)).model.model_name_or_path == word
 
@@ -99,7 +101,7 @@ def test_a_fault_is_named_with_its_line(line, cause, after):
         ("r.yaml", "eval_strategy: no\nevaluation_strategy: epoch\n", "line 2: .* are one setting"),
         ("r.yaml", "seed: 1\n---\nstage: pt\n", "line 3: a second YAML document"),
         ("r.yaml", "# nothing\n", "holds no settings"),
-        ("r.yaml", "default_system: Antworte höflich\n".encode("cp1252"), "Save it as UTF-8"),
+        ("r.yaml", "default_system: 请简短地回答".encode() + b"\xe9\nseed: 1\n", "Save it as UTF-8"),
         ("r.json", '{"seed": 1, "seed": 2}', "seed is set twice"),
         ("r.json", '{"seed": 1,\n"stage": ', "line 2, column 10: not valid JSON"),
         ("r.json", '// job\n{"seed": 1}', "line 1, column 1: not valid JSON"),

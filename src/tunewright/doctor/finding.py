@@ -3,14 +3,14 @@
 import functools
 import locale
 import os
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any, Literal
 
-import re2
-
+from tunewright.credentials import without_credentials
 from tunewright.errors import RecipeError
 
 if sys.version_info >= (3, 11):
@@ -21,11 +21,6 @@ else:
 Language = Literal["en", "zh"]
 UNKNOWN = "unknown"
 
-_SECRET = (
-    r"\b(?:hf_|sk-|ms-|ghp_)[\w-]{20,}"
-    r"|(://)[^/\s@]+(@)"
-    r"""|(?i:((?:token|api[_-]?key|secret|passw(?:or)?d|signature)["']?\s?[=:]\s?["']?|bearer |-token )[\w.+/%-]{8,})"""
-)
 _CONTROL = r"[\x00-\x1f\x7f-\x9f]+"
 
 
@@ -70,5 +65,4 @@ def finding(kind: str, lang: Language, evidence: Iterable[str] = (), **values: o
 
 def quotable(line: str) -> str:
     """A line fit for a terminal and for a public bug report: no control codes and no credentials."""
-    hidden = re2.sub(_SECRET, lambda found: f"{found[1] or found[3] or ''}***{found[2] or ''}", line)
-    return re2.sub(_CONTROL, " ", hidden).strip()
+    return re.sub(_CONTROL, " ", without_credentials(line)).strip()

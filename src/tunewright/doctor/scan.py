@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+from tunewright.charsets import encoding_of
 from tunewright.doctor.rulebook import Rule, rulebook
 from tunewright.errors import DataError
 
@@ -18,6 +19,7 @@ _STEPS_OF_PROGRESS = 3  # other ranks may log a step or two after one has crashe
 # Colour and cursor codes, also as they look once a paste or a logger has mangled the escape character.
 _ESCAPES = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _MANGLED_COLOURS = re.compile(rb"(?:\xef\xbf\xbd|\^\[|#033|\\(?:033|x1b|u001b))\[[0-9;]{0,40}m")
+_CONTROLS = re.compile(rb"[\x07\x08\x1b]")  # of colours and progress bars, which would pass for binary data
 _QUOTES = str.maketrans("“”‘’", "\"\"''")
 
 
@@ -162,12 +164,7 @@ def _blocks(log: BinaryIO) -> Iterator[bytes]:
 
 
 def _encoding(head: bytes) -> str:
-    from charset_normalizer import from_bytes
-
-    if len(head) == BLOCK_BYTES:
-        head = head[: head.rfind(b"\n")]  # not in the middle of a character
-    # Progress bars and colour codes look like damage to the detector, so its limit on that is lifted.
-    fitting = [match.encoding for match in from_bytes(head, cp_isolation=["utf_8", "utf_16", "gb18030"], threshold=100)]
-    if not fitting and head.decode(errors="replace").count("\ufffd") > len(head) / 5:
+    encoding = encoding_of(_CONTROLS.sub(b"", head))
+    if encoding is None and head.decode(errors="replace").count("\ufffd") > len(head) / 5:
         raise DataError("This is not a text log.", "Unpack it first, or pipe it in: zcat LOG.gz | tunewright doctor -")
-    return fitting[0] if fitting and "utf_8" not in fitting else "utf_8_sig"  # ranks tear characters in two
+    return encoding or "utf-8-sig"  # ranks tear characters in two

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 from ruamel.yaml import YAML, YAMLError, events
 
+from tunewright.charsets import encoding_of
 from tunewright.errors import RecipeError
 from tunewright.recipe.section import expand_home
 
@@ -47,14 +47,10 @@ def read_document(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
         raise RecipeError(f"Cannot read {path}: {error.strerror}.", "Paths start from the working folder.") from None
     if len(content) > MAX_BYTES:
         raise RecipeError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB for settings.", "Is it a data file?")
-    # A recipe has too few letters beyond ASCII to tell code pages apart, so only encodings that prove themselves are
-    # tried: GBK by its common subset, which Western text does not pass for.
-    found = charset_normalizer.from_bytes(
-        content, cp_isolation=["utf_8", "utf_16", "gb2312"], threshold=1.0, preemptive_behaviour=False
-    ).best()
-    if found is None:
-        raise RecipeError(f"{path} is not UTF-8, UTF-16 or simplified Chinese GBK text.", "Save it as UTF-8.")
-    text = content.decode(found.encoding.replace("gb2312", "gbk")).removeprefix("\ufeff")
+    try:
+        text = content.decode(encoding_of(content) or "utf-8")
+    except UnicodeError:
+        raise RecipeError(f"{path} is damaged, or is not text in one encoding.", "Save it as UTF-8.") from None
     return _parse(text, str(path), as_json=path.suffix.lower() == ".json")
 
 

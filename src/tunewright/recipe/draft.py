@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from tunewright.credentials import without_credentials
 from tunewright.errors import RecipeError
 from tunewright.recipe.catalogue import RENAMED
 from tunewright.recipe.documents import as_mapping, check_limits
@@ -36,6 +37,7 @@ def same(left: Any, right: Any) -> bool:
 
 def shown(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    text = without_credentials(text)  # before it is cut, which would hide a secret's form
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
