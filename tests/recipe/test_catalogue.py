@@ -5,12 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from tunewright.recipe import read_recipe
+from tunewright.recipe import FIELDS, read_recipe
 from tunewright.recipe.catalogue import LOOKALIKES, NO_EFFECT, REFUSED, REFUSED_VALUES, RENAMED, TRANSLATED
 from tunewright.recipe.keys import KNOWN_KEYS
 from tunewright.recipe.reference import key_reference
-from tunewright.recipe.schedules import ScheduleName
-from tunewright.recipe.settings import FIELDS
+from tunewright.recipe.sections.schedules import ScheduleName
 
 
 def keys_of(groups):

@@ -1,4 +1,4 @@
-"""Every key that LLaMA-Factory, transformers or FastChat has had, other than the fields of `settings`.
+"""Every key that LLaMA-Factory, transformers or FastChat has had, other than the fields in `sections`.
 
 A group maps each key to its harmless value, or a tuple of them; null is always harmless. Any other value is noted
 (`NO_EFFECT`) or refused (`REFUSED`). To honour a key, delete it here and add its field.
