@@ -14,12 +14,14 @@ import pytest
 
 from tunewright.errors import RecipeError
 from tunewright.hub import adapter_folder, model_folder
-from tunewright.recipe.settings import ModelSettings
+from tunewright.recipe import ModelSettings
 
 SMALL = {"config.json": "{}", "tokenizer.json": "{}", "tokenizer_config.json": "{}", "chat_template.jinja": "x"}
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))})
-WEIGHTS = dict.fromkeys(SHARDS, "weights") | {"model.safetensors.index.json": INDEX}
+HEADER = json.dumps({"w": {"dtype": "U8", "shape": [7], "data_offsets": [0, 7]}})
+TENSORS = len(HEADER).to_bytes(8, "little").decode() + HEADER + "weights"
+WEIGHTS = dict.fromkeys(SHARDS, TENSORS) | {"model.safetensors.index.json": INDEX}
 SPARE = ["pytorch_model.bin", "consolidated.safetensors", "model.fp16.safetensors", "onnx/model.onnx"]
 SPARE += ["onnx/config.json", "original/tokenizer.model", "training_args.bin", "README.md", "modeling_own.py"]
 TOKEN = "hf_NotARealToken"
@@ -83,7 +85,7 @@ CLIENT = """
 import json, sys
 from tunewright.errors import RecipeError
 from tunewright.hub import adapter_folder, model_folder
-from tunewright.recipe.settings import ModelSettings
+from tunewright.recipe import ModelSettings
 
 for name, need, keys in json.loads(sys.argv[1]):
     settings = ModelSettings(model_name_or_path=name, **keys)
@@ -107,7 +109,7 @@ def hub(request, tmp_path):
         "team/model": {"main": SMALL | WEIGHTS | dict.fromkeys(SPARE, "x"), "v1": SMALL | {"pytorch_model.bin": "old"}},
         "team/gated": {"main": SMALL},
         "team/gguf": {"main": {"model.gguf": "x"}},
-        "team/adapter": {"main": dict.fromkeys(["adapter_config.json", "adapter_model.safetensors", *SPARE], "x")},
+        "team/adapter": {"main": dict.fromkeys(["adapter_config.json", "adapter_model.safetensors", *SPARE], TENSORS)},
     }
     address = f"http://127.0.0.1:{server.server_port}"
     environment = {
@@ -231,6 +233,8 @@ def test_a_local_folder_is_used_as_it_is(tmp_path, monkeypatch):
         (SMALL | {"model.safetensors.index.json": INDEX, SHARDS[0]: "x"}, f"lacks the shard {SHARDS[1]}"),
         (SMALL | {SHARDS[0]: "x"}, "lacks the index"),
         (SMALL | WEIGHTS | {"model.safetensors.index.json": "{"}, "damaged"),
+        (SMALL | WEIGHTS | {SHARDS[1]: TENSORS[:-1]}, f"cut-off or damaged {SHARDS[1]}"),
+        (SMALL | {"model.safetensors": ""}, "cut-off or damaged model.safetensors"),
         (SMALL | {"model.safetensors": "version https://git-lfs.github.com/spec/v1\n"}, "git lfs pull"),
     ],
 )
