@@ -1,13 +1,21 @@
+import errno
+import gc
 import json
 import os
+import resource
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 import time
 
+import psutil
 import pytest
 
 from tests.data.rig import pairs
 from tunewright.data import loading
+from tunewright.data.cache import folders
 from tunewright.data.cache.folders import cache_root
 from tunewright.data.cache.workers import ordered_map
 from tunewright.errors import DataError, TunewrightError
@@ -19,6 +27,10 @@ def fills(monkeypatch):
     calls, fill_store = [], loading.fill_store
     monkeypatch.setattr(loading, "fill_store", lambda *arguments: (calls.append(1), fill_store(*arguments)))
     return calls
+
+
+def stores():
+    return {path for path in cache_root().glob("tokens/*") if path.is_dir()}
 
 
 def test_the_key_is_the_content_and_the_settings(rig, fills):
@@ -79,12 +91,13 @@ def test_two_runs_at_once_tokenize_once(rig, fills):
     assert (counts, len(fills)) == ([900, 900], 1)
 
 
-@pytest.mark.parametrize("name", ["tokens.arrow", "rows.arrow", "summary.json"])
-def test_a_damaged_store_is_built_again(rig, name):
+@pytest.mark.parametrize("left", [0, -20])
+@pytest.mark.parametrize("name", ["tokens.arrow", "sequences.arrow", "rows.arrow", "summary.json", "media.json"])
+def test_a_damaged_store_is_built_again(rig, name, left):
     rig.write("a.jsonl", pairs(5))
     expected = rig.texts(rig.prepare("a.jsonl").train)
     [file] = cache_root().glob(f"tokens/*/{name}")
-    file.write_bytes(file.read_bytes()[:-20])
+    file.write_bytes(file.read_bytes()[:left])
     assert rig.texts(rig.prepare("a.jsonl").train) == expected
 
 
@@ -92,7 +105,79 @@ def test_a_failed_run_leaves_no_store(rig):
     rig.write("a.jsonl", "".join(json.dumps(row) + "\n" for row in pairs(600)) + '{"cut')
     with pytest.raises(DataError, match="cut off"):
         rig.prepare("a.jsonl")
-    assert not [path for path in cache_root().glob("tokens/*") if path.is_dir()]
+    assert not stores()
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(rig):
+    rig.write("a.jsonl", pairs(900))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(TunewrightError, match=r"token cache in .* File too large.\n.*TUNEWRIGHT_CACHE"):
+            rig.prepare("a.jsonl")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not stores()
+    assert len(rig.prepare("a.jsonl").train) == 900
+
+
+def test_a_read_only_cache_serves_what_it_has(rig, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "refused")
+
+    rig.write("a.jsonl", pairs(2))
+    rig.prepare("a.jsonl")
+    monkeypatch.setattr(folders.FileLock, "acquire", refuse)  # permissions would not stop root
+    monkeypatch.setattr(os, "utime", refuse)
+    assert rig.answers(rig.prepare("a.jsonl").train) == ["a0", "a1"]
+    with pytest.raises(TunewrightError, match="cannot be written: Read-only file system"):
+        rig.prepare("a.jsonl", cutoff_len=99)
+
+
+def test_the_stores_used_longest_ago_are_evicted_unless_a_run_holds_them(rig, monkeypatch):
+    def prepare(tag):
+        return rig.prepare(str(rig.write(f"{tag}.jsonl", pairs(50, tag)))).train
+
+    held = prepare("h")
+    folder = {"h": held.stores[0].folder} | {tag: prepare(tag).stores[0].folder for tag in "abc"}
+    for age, each in enumerate(folder.values()):
+        os.utime(each, (age, age))
+    prepare("a")
+    size = sum(file.stat().st_size for file in folder["a"].iterdir())
+    monkeypatch.setenv("TUNEWRIGHT_CACHE_GIB", str(3.5 * size / 2**30))
+    abandoned, in_progress = (folder["a"].with_name(f"{name}.partial") for name in ("x", "y"))
+    abandoned.mkdir()
+    in_progress.mkdir()
+    gc.collect()
+    with folders.FileLock(in_progress.with_suffix(".lock")):
+        folder["d"] = prepare("d").stores[0].folder
+    assert stores() == {in_progress, *(folder[tag] for tag in "hacd")}
+    assert rig.answers(held)[-1] == "h49"
+
+
+STALLS_WHILE_WRITING = """
+import sys, time
+from tunewright.cli import main
+from tunewright.data.cache.store import StoreWriter
+
+StoreWriter.append = lambda *_: (print("writing", flush=True), time.sleep(120))
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_run_that_waits_for_another_takes_over_when_that_one_is_killed(rig):
+    data = rig.write("a.jsonl", pairs(3000))
+    words = ["data", f"model_name_or_path={rig.model}", f"dataset={data}"]
+    with subprocess.Popen([sys.executable, "-c", STALLS_WHILE_WRITING, *words], stdout=subprocess.PIPE) as first:
+        assert first.stdout.readline() == b"writing\n"
+        workers = psutil.Process(first.pid).children()
+        threading.Timer(2.5, first.kill).start()
+        assert rig.answers(rig.prepare("a.jsonl").train) == [f"a{number}" for number in range(3000)]
+    assert first.returncode == -signal.SIGKILL
+    assert [folder.suffix for folder in stores()] == [""]
+    _, alive = psutil.wait_procs(workers, timeout=1)
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
 
 
 def test_where_the_cache_lives(monkeypatch, tmp_path):

@@ -21,7 +21,7 @@ from tunewright.data.sources.files import content_hash
 from tunewright.data.sources.registry import Entry
 from tunewright.data.sources.source import open_source
 from tunewright.errors import DataError
-from tunewright.recipe.settings import DataSettings, EncodingSettings, ModelSettings
+from tunewright.recipe import DataSettings, EncodingSettings, ModelSettings
 
 if TYPE_CHECKING:
     from tunewright.data.encoding import Encoder
@@ -64,8 +64,11 @@ class Loader:
                 fill_store(folder, source, layout, quota, self.encoder, folders, self.encoding.cutoff_len, workers)
 
             def is_current(store: TokenStore) -> bool:
-                reusable = not self.data.overwrite_cache and source.content is not None
-                return reusable and all(find(name, folders) == was for name, was in store.media_files().items())
+                if self.data.overwrite_cache or source.content is None:
+                    return False
+                if source.commit and source.commit != store.summary.commit:
+                    return False
+                return all(find(name, folders) == was for name, was in store.media_files().items())
 
             described = entry.model_dump(exclude={"location", "registered", "num_samples"})
             identity = [self.fingerprint, source.content or entry.location, described, asdict(quota)]
@@ -88,7 +91,9 @@ class Loader:
         place = Path(entry.location)
         beside = [place if place.is_dir() else place.parent] if entry.origin == "file" else []
         datasets = Path(self.data.dataset_dir).expanduser()
-        first = [Path(self.data.media_dir)] if self.data.media_dir else [datasets] * entry.registered
+        first = [datasets] if entry.registered else []
+        if self.data.media_dir:
+            first = [Path(self.data.media_dir)]
         return [*first, *beside, datasets, Path()]
 
 

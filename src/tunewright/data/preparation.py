@@ -13,8 +13,14 @@ from tunewright.data.samples import PreparedData, Samples
 from tunewright.data.sources.registry import Entry, find_entries
 from tunewright.data.tokenized_path import kept_at
 from tunewright.errors import DataError, RecipeError
-from tunewright.recipe.preference import PAIRED_STAGES, PREFERENCE_STAGES
-from tunewright.recipe.settings import DataSettings, EncodingSettings, ModelSettings, ScheduleSettings
+from tunewright.recipe import (
+    PAIRED_STAGES,
+    PREFERENCE_STAGES,
+    DataSettings,
+    EncodingSettings,
+    ModelSettings,
+    ScheduleSettings,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -63,3 +63,10 @@ class TokenSequence:
 # a template rewrites earlier turns, so that each turn needs a context of its own. A pair is (chosen, rejected), and
 # a sample for KTO is (the answer, the same prompt with another row's answer).
 Sample = tuple[TokenSequence, ...]
+
+
+def shared_length(first: NDArray[np.integer], second: NDArray[np.integer] | list[int]) -> int:
+    """How many tokens the two have in common at their start."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

@@ -10,13 +10,11 @@ import numpy as np
 
 from tunewright.data import Samples, prepare_data
 from tunewright.data.encoding import decode_pieces
-from tunewright.data.encoding.vocabulary import shared_length
 from tunewright.data.media.references import shown
 from tunewright.data.report import DatasetReport
-from tunewright.data.sample import Sample, TokenSequence
+from tunewright.data.sample import Sample, TokenSequence, shared_length
 from tunewright.errors import RecipeError
-from tunewright.recipe.preference import PAIRED_STAGES
-from tunewright.recipe.settings import Recipe
+from tunewright.recipe import PAIRED_STAGES, Recipe
 
 IGNORED_LABEL = -100
 HISTOGRAM_BARS = 10

@@ -4,7 +4,7 @@ from itertools import groupby
 
 from tunewright.data.conversation import Conversation
 from tunewright.data.encoding import load_encoder
-from tunewright.recipe.settings import EncodingSettings, ModelSettings
+from tunewright.recipe import EncodingSettings, ModelSettings
 
 WEATHER = {
     "name": "weather",

@@ -2,7 +2,7 @@ import pytest
 
 from tests.data.encoding import vocabularies
 from tunewright.hub import model_folder
-from tunewright.recipe.settings import ModelSettings
+from tunewright.recipe import ModelSettings
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from tests.data.encoding.chats import TOOL_CHAT, chat, encode, encoder_for, lear
 from tunewright.data.conversation import UnusableRow
 from tunewright.data.encoding import encoder_fingerprint, load_encoder, vocabulary
 from tunewright.errors import RecipeError
-from tunewright.recipe.settings import EncodingSettings, ModelSettings
+from tunewright.recipe import EncodingSettings, ModelSettings
 
 
 def test_notes(chatml, bare):
@@ -161,7 +161,7 @@ def test_the_fingerprint_follows_content(chatml, tmp_path):
 @pytest.mark.slow
 def test_the_fingerprint_and_display_need_no_transformers(chatml):
     code = (
-        "import sys; from tunewright.data.encoding import *; from tunewright.recipe.settings import *\n"
+        "import sys; from tunewright.data.encoding import *; from tunewright.recipe import *\n"
         "arguments = ModelSettings(model_name_or_path=sys.argv[1]), EncodingSettings()\n"
         "encoder_fingerprint(*arguments), decode_pieces(*arguments, [1, 2])\n"
         "assert not {'transformers', 'torch'} & set(sys.modules)"

@@ -10,7 +10,7 @@ from tests.data.encoding import vocabularies
 from tests.data.encoding.chats import TOOLS, call, chat, encode, encoder_for, say
 from tunewright.data.conversation import Conversation
 from tunewright.data.encoding import decode_pieces
-from tunewright.recipe.settings import EncodingSettings, ModelSettings
+from tunewright.recipe import EncodingSettings, ModelSettings
 
 pytestmark = pytest.mark.slow
 WORDS = [

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from tunewright.data.cache.eviction import make_room
 from tunewright.data.cache.store import TokenStore
 from tunewright.errors import TunewrightError
 
@@ -23,21 +24,36 @@ def cache_root() -> Path:
 
 def cached_store(key: str, fill: Callable[[Path], None], is_current: Callable[[TokenStore], bool]) -> TokenStore:
     folder = cache_root() / "tokens" / key
+    if (store := _reusable(folder, is_current)) is not None:  # with no lock, so that a cache that is read-only serves
+        return store
     try:
         with _locked(folder.with_suffix(".lock")):
-            with suppress(OSError, ValueError):  # absent, or damaged since it was written
-                if is_current(store := TokenStore(folder)):
-                    return store
+            if (store := _reusable(folder, is_current)) is not None:  # the run that held the lock has built it
+                return store
             shutil.rmtree(folder, ignore_errors=True)
+            make_room(folder.parent)
             # The lock makes this name ours, so whatever a killed run left there is cleared.
             with written_whole(folder, draft=folder.with_suffix(".partial")) as draft:
                 fill(draft)
             return TokenStore(folder)
     except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
         raise TunewrightError(
-            f"The token cache in {cache_root()} cannot be written: {error}",
+            f"The token cache in {cache_root()} cannot be written: {reason}.",
             "Make room there, or set TUNEWRIGHT_CACHE to another folder.",
-        ) from error
+        ) from None
+
+
+def _reusable(folder: Path, is_current: Callable[[TokenStore], bool]) -> TokenStore | None:
+    try:
+        store = TokenStore(folder)
+        if not is_current(store):
+            return None
+    except (OSError, ValueError):  # absent, or damaged since it was written
+        return None
+    with suppress(OSError):
+        os.utime(folder)  # the stores used longest ago are evicted first
+    return store
 
 
 @contextmanager

@@ -23,6 +23,7 @@ import xxhash
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from tunewright.data.cache.eviction import protect
 from tunewright.data.media.references import Found
 from tunewright.data.report import FileTally
 from tunewright.data.sample import Kind, Medium, Placed, Sample, TokenSequence
@@ -43,6 +44,7 @@ class Summary(BaseModel):
     digest: str
     batch_sizes: list[int]  # sequences in each record batch of tokens.arrow
     media_kinds: list[Kind]
+    commit: str = ""  # of the repository that the rows came from
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class StoreWriter(ExitStack):
             _to_arrow(bounds_of(sizes)), _to_arrow(np.frombuffer(b"".join(records), np.uint8))
         )
 
-    def finish(self, files: list[FileTally], notes: Sequence[str], found: Mapping[str, Found]) -> None:
+    def finish(self, files: list[FileTally], notes: Sequence[str], found: Mapping[str, Found], commit: str) -> None:
         digest = xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in self.digests))
         summary = Summary(
             files=files,
@@ -122,6 +124,7 @@ class StoreWriter(ExitStack):
             digest=digest,
             batch_sizes=self.batch_sizes,
             media_kinds=sorted(self.media_kinds),
+            commit=commit,
         )
         (self.folder / "media.json").write_text(json.dumps(found), encoding="utf-8")
         (self.folder / "summary.json").write_text(summary.model_dump_json(), encoding="utf-8")
@@ -133,7 +136,9 @@ class TokenStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.summary = Summary.model_validate_json((folder / "summary.json").read_bytes())
-        self._tokens = pa.ipc.open_file(pa.memory_map(str(folder / "tokens.arrow")))
+        tokens = pa.memory_map(str(folder / "tokens.arrow"))
+        protect(tokens.fileno())
+        self._tokens = pa.ipc.open_file(tokens)
         self._counts = {
             column: reader
             for reader in (pa.ipc.open_file(pa.OSFile(str(folder / f"{name}.arrow"))) for name in ("sequences", "rows"))

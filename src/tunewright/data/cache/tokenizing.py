@@ -88,7 +88,7 @@ def fill_store(
         if quota.enough:  # how far the reader ran ahead depends on the number of workers
             for tally in tallies:
                 tally.rows = tally.kept + tally.dropped
-        writer.finish(tallies, encoder.notes, media_files)
+        writer.finish(tallies, encoder.notes, media_files, source.commit)
 
 
 def _chunks(source: Source, layout: Layout, quota: Quota, tallies: list[FileTally]) -> Iterator[Chunk]:

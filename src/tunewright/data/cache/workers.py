@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
 from tunewright.errors import TunewrightError
+from tunewright.hardware import usable_cores
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -25,8 +26,7 @@ MOST_WORKERS = 16  # about as many as one reading process can feed
 def worker_count(requested: int | None) -> int:
     if "fork" not in multiprocessing.get_all_start_methods() or multiprocessing.current_process().daemon:
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, requested or MOST_WORKERS)
+    return min(usable_cores(), requested or MOST_WORKERS)
 
 
 def ordered_map(

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from tunewright.data.encoding.vocabulary import load_tokenizer
 from tunewright.hub import model_folder
-from tunewright.recipe.settings import EncodingSettings, ModelSettings
+from tunewright.recipe import EncodingSettings, ModelSettings
 
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 

@@ -15,13 +15,12 @@ from tunewright.data.encoding.renderer import PROBE, Renderer, Tools
 from tunewright.data.encoding.template import choose_template, thinking_switch, with_constant
 from tunewright.data.encoding.truncation import Truncator
 from tunewright.data.encoding.turns import Turn, TurnSplitter
-from tunewright.data.encoding.vocabulary import Ids, Span, Vocabulary, shared_length
+from tunewright.data.encoding.vocabulary import Ids, Span, Vocabulary
 from tunewright.data.media import Media
 from tunewright.data.media.processing import Arrays, joined, token_types
-from tunewright.data.sample import Placed, Sample, TokenSequence
+from tunewright.data.sample import Placed, Sample, TokenSequence, shared_length
 from tunewright.errors import RecipeError
-from tunewright.recipe.preference import PREFERENCE_STAGES
-from tunewright.recipe.settings import EncodingSettings
+from tunewright.recipe import PREFERENCE_STAGES, EncodingSettings
 
 _Text = tuple[str, list[Span]]  # with the characters of each answer in it
 Tokens = tuple[Ids, list[Span]]  # with the tokens of each answer in it

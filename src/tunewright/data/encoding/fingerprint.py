@@ -7,7 +7,7 @@ from pathlib import Path
 from tunewright.data.encoding.catalog import template_source
 from tunewright.data.encoding.template import thinking_switch
 from tunewright.hub import model_folder
-from tunewright.recipe.settings import EncodingSettings, ModelSettings
+from tunewright.recipe import EncodingSettings, ModelSettings
 
 _TOKENIZER_FILES = ("*token*", "*vocab*", "merges.txt", "tekken.json", "*.model", "chat_template*", "*config.json")
 

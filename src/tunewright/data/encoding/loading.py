@@ -6,7 +6,7 @@ from tunewright.data.encoding.preference import PairEncoder, VerdictEncoder
 from tunewright.data.encoding.vocabulary import Vocabulary, declared_stop_ids, load_tokenizer
 from tunewright.data.media import load_media
 from tunewright.hub import model_folder
-from tunewright.recipe.settings import EncodingSettings, ModelSettings
+from tunewright.recipe import EncodingSettings, ModelSettings
 
 _ENCODERS = {"pt": Encoder, "sft": ChatEncoder, "dpo": PairEncoder, "rm": PairEncoder, "kto": VerdictEncoder}
 
@@ -14,5 +14,6 @@ _ENCODERS = {"pt": Encoder, "sft": ChatEncoder, "dpo": PairEncoder, "rm": PairEn
 def load_encoder(model: ModelSettings, settings: EncodingSettings) -> Encoder:
     template_source(settings.template)  # a mistyped name should not wait for a download
     tokenizer = load_tokenizer(model)
-    stop_ids = [id_ for id_ in declared_stop_ids(model_folder(model, weights=False)) if 0 <= id_ < len(tokenizer)]
+    known = range(len(tokenizer))
+    stop_ids = [id_ for id_ in declared_stop_ids(model_folder(model, weights=False)) if id_ in known]
     return _ENCODERS[settings.stage](Vocabulary(tokenizer), settings, stop_ids, load_media(model, settings))

@@ -48,7 +48,7 @@ class Renderer:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         try:
-            self._template = _compile_jinja_template(source)
+            self._template = _with_quick_sandbox(_compile_jinja_template("").environment).from_string(source)
         except TemplateSyntaxError as error:
             raise RecipeError(f"template: it is not valid Jinja: {error}", "Mend it, or name another.") from error
         self._variables = {**self._template.globals, **special_tokens, "documents": None}
@@ -106,6 +106,24 @@ class Renderer:
             "tool messages": ("ProbeResult", self.attempt([question, call, PROBE.result], PROBE.tools, prompt=True)),
         }
         return {kind for kind, (word, text) in trials.items() if word not in text}
+
+
+def _with_quick_sandbox(theirs: Any) -> Any:
+    """A copy of the environment that allows just the same, and judges each attribute of a type only once.
+
+    The judging is otherwise half the cost of a rendering, as templates ask for `loop.first` at every message.
+    """
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
+        key = type(owner), name
+        if key not in verdicts:
+            verdicts[key] = theirs.is_safe_attribute(owner, name, value)
+        return verdicts[key]
+
+    ours = theirs.overlay()
+    ours.is_safe_attribute = is_safe_attribute
+    return ours
 
 
 def _with_call_ids(messages: list[Message]) -> list[Message]:

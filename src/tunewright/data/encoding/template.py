@@ -9,7 +9,7 @@ from tunewright.data.encoding.renderer import PROBE, Renderer
 from tunewright.data.encoding.vocabulary import Vocabulary
 from tunewright.data.media import Media
 from tunewright.errors import RecipeError
-from tunewright.recipe.settings import EncodingSettings
+from tunewright.recipe import EncodingSettings
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,10 @@ from tokenizers import AddedToken, Tokenizer
 
 from tunewright.data.encoding.chatglm import chatglm_generation, chatglm_tokenizer
 from tunewright.data.encoding.words import WordTokenizer
+from tunewright.data.sample import shared_length
 from tunewright.errors import RecipeError
 from tunewright.hub import model_folder
-from tunewright.recipe.settings import ModelSettings
+from tunewright.recipe import ModelSettings
 
 Ids = NDArray[np.int32]
 Span = tuple[int, int]  # start and end, of characters or of tokens
@@ -117,6 +118,15 @@ def _respell(tokenizer: Any, spellings: dict[str, str]) -> Any:
     )
 
 
+def _without_finishing(whole: Tokenizer) -> Tokenizer:
+    """With no padding, truncation or post-processor, which may trim spaces off offsets. It shares the large model."""
+    bare = Tokenizer(whole.model)
+    bare.normalizer, bare.pre_tokenizer = whole.normalizer, whole.pre_tokenizer
+    added = whole.get_added_tokens_decoder()
+    bare.add_tokens([added[id_] for id_ in sorted(added)])
+    return bare
+
+
 class Vocabulary:
     """Tokenizes rendered text as `apply_chat_template` does: whole, and with no tokens added."""
 
@@ -126,11 +136,7 @@ class Vocabulary:
         self.added_pattern = re.compile("|".join(map(re.escape, sorted(self.added, key=len, reverse=True))) or "(?!)")
         self._backend = self._words = None
         if _has_backend(tokenizer):
-            # A copy of our own, because a post-processor may trim spaces off the offsets.
-            self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-            self._backend.post_processor = None
-            self._backend.no_padding()
-            self._backend.no_truncation()
+            self._backend = _without_finishing(tokenizer.backend_tokenizer)
             words = WordTokenizer(self._backend)
             self._words = words if words.suits() else None
 
@@ -177,10 +183,3 @@ class Vocabulary:
     def _locate_by_prefix(self, text: str, spans: Sequence[Span]) -> tuple[Ids, list[Span]]:
         ids = np.array(self.ids(text), np.int32)
         return ids, [(shared_length(ids, self.ids(text[:start])), len(self.ids(text[:end]))) for start, end in spans]
-
-
-def shared_length(first: Ids, second: Ids | list[int]) -> int:
-    """How many tokens the two have in common at their start."""
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length

@@ -7,7 +7,7 @@ from typing import Any
 from tunewright.data.conversation import EMPTY_SIDE, Conversation, Message, UnusableRow
 from tunewright.data.layouts.layout import EMPTY_ANSWER, Layout, Reading, listed_fields
 from tunewright.data.layouts.values import as_text
-from tunewright.recipe.preference import PAIRED_STAGES
+from tunewright.recipe import PAIRED_STAGES
 from tunewright.recipe.section import as_switch
 
 Names = Mapping[str, str | None]

@@ -20,7 +20,7 @@ from tunewright.data.media.sizes import Area, Clip, Sampling, Size
 from tunewright.data.sample import KINDS, Kind, Medium, Placed, TokenSequence
 from tunewright.errors import DataError, RecipeError
 from tunewright.hub import model_folder
-from tunewright.recipe.settings import EncodingSettings, ModelSettings
+from tunewright.recipe import EncodingSettings, ModelSettings
 
 Arrays = dict[str, NDArray[Any]]
 PROCESSOR_FILES = "*processor_config.json"

@@ -12,7 +12,8 @@ from tunewright.data.layouts import COLUMNS, TAGS
 from tunewright.data.sources.remote import fetch_registry
 from tunewright.data.sources.text import open_text
 from tunewright.errors import DataError
-from tunewright.recipe.settings import ModelSettings
+from tunewright.hub.clients import is_switched_on
+from tunewright.recipe import ModelSettings
 
 REGISTRY = "dataset_info.json"
 Origin = Literal["file", "cloud", "huggingface", "modelscope", "openmind"]
@@ -65,7 +66,7 @@ def _read_registry(path: Path) -> dict[str, Any]:
             f"{path} is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}.",
             "Look for a missing or extra comma just before that place.",
         ) from None
-    except (OSError, RecursionError) as error:
+    except (OSError, RecursionError, ValueError) as error:
         raise DataError(f"{path} cannot be read: {error}") from None
     if not isinstance(registry, dict):
         raise DataError(f"{path} is not an object of named data sets.", 'Write {"name": {"file_name": "..."}}.')
@@ -127,5 +128,4 @@ def _origin(fields: dict[str, Any], where: str) -> tuple[Origin, Any]:
 
 def _preferred_hub() -> Origin:
     switches: dict[Origin, str] = {"modelscope": "USE_MODELSCOPE_HUB", "openmind": "USE_OPENMIND_HUB"}
-    chosen = (hub for hub, name in switches.items() if os.environ.get(name, "").lower() in ("1", "true", "y", "yes"))
-    return next(chosen, "huggingface")
+    return next((hub for hub, variable in switches.items() if is_switched_on(variable)), "huggingface")

@@ -1,25 +1,49 @@
 """Data on hubs and in buckets. Each client is imported only when an entry asks for it."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import SecretStr
 
 from tunewright.errors import DataError, TunewrightError
-from tunewright.recipe.settings import ModelSettings
+from tunewright.hub.question import WAIT_WITH_CACHE, WAIT_WITHOUT_CACHE, Question
+from tunewright.recipe import ModelSettings
 
 if TYPE_CHECKING:
     from tunewright.data.sources.registry import Entry
 
+logger = logging.getLogger(__name__)
+
 
 def fetch_registry(repository: str, name: str, model: ModelSettings) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+    where: dict[str, Any] = {"repo_type": "dataset", "cache_dir": model.cache_dir}
     with fetching(f"{name} of {repository}"):
-        token = _revealed(model.hf_hub_token)
-        return Path(hf_hub_download(repository, name, repo_type="dataset", token=token, cache_dir=model.cache_dir))
+        cached = try_to_load_from_cache(repository, name, **where)
+        question = Question(partial(hf_hub_download, repository, name, token=_revealed(model.hf_hub_token), **where))
+        answer = question.answer(WAIT_WITH_CACHE if isinstance(cached, str) else WAIT_WITHOUT_CACHE)
+        if not isinstance(answer, Exception):
+            return Path(str(answer))
+        if isinstance(cached, str):
+            return Path(cached)
+        raise answer
+
+
+def newest_commit(entry: "Entry", model: ModelSettings) -> str:
+    """Of a data set on the Hugging Face Hub. Empty when the hub does not say."""
+    from huggingface_hub import HfApi
+
+    ask = partial(HfApi().dataset_info, entry.location, expand=["sha"], token=_revealed(model.hf_hub_token))
+    answer = Question(ask).answer(WAIT_WITH_CACHE)
+    if isinstance(answer, Exception):
+        logger.info(f"The hub does not say whether {entry.location} has changed, so a cached copy may be used.")
+        return ""
+    return answer.sha or ""
 
 
 def load_from_hub(entry: "Entry", model: ModelSettings, streaming: bool) -> Any:
@@ -80,7 +104,7 @@ def fetching(what: str) -> Iterator[None]:
         remedy = f"Run: pip install {error.name.partition('.')[0]}" if error.name else "Install it with pip."
         raise DataError(f"Fetching {what} needs a package that is not installed: {error}", remedy) from error
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise DataError(
             f"{what} could not be fetched: {reason}",
             "Check its name, subset and split, your access token, and the network (HF_ENDPOINT selects a mirror).",
@@ -88,4 +112,4 @@ def fetching(what: str) -> Iterator[None]:
 
 
 def _revealed(token: SecretStr | None) -> str | None:
-    return token.get_secret_value() if token else None
+    return token.get_secret_value().strip() if token else None

@@ -1,26 +1,28 @@
 """A data set that is ready to read, wherever it came from."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from tunewright.data.sources.files import content_hash, data_files, numbered, read_file
 from tunewright.data.sources.registry import Entry
-from tunewright.data.sources.remote import download_from_bucket, fetching, load_from_hub
+from tunewright.data.sources.remote import download_from_bucket, fetching, load_from_hub, newest_commit
 from tunewright.data.sources.row import Row
 from tunewright.data.sources.tables import IsHeader
 from tunewright.data.sources.text import Note
-from tunewright.recipe.settings import ModelSettings
+from tunewright.recipe import ModelSettings
 
 
 @dataclass(frozen=True)
 class Source:
     files: dict[str, Callable[[IsHeader, Note], Iterator[Row]]]  # each reader, by the name that messages give its file
-    content: str | None  # a hash of the bytes; None for a remote stream, which is unknown until it is read
+    content: str | None  # a hash of the bytes, or a repository's name; None if it is unknown until it is read
+    commit: str = ""  # the repository's newest, if its hub answered
 
 
 @contextmanager
@@ -31,10 +33,15 @@ def open_source(entry: Entry, model: ModelSettings, *, streaming: bool) -> Itera
         with TemporaryDirectory() as folder:
             copy = download_from_bucket(entry.location, Path(folder))
             yield _local(copy, lambda file: f"{file.name} in {entry.location}")
+    elif entry.origin == "huggingface" and not os.path.isdir(entry.location):  # noqa: PTH112 (never raises)
+        # The commit says whether cached tokens are current, so a run that has them never loads the datasets library.
+        load = cache(partial(load_from_hub, entry, model, streaming))
+        yield Source({entry.location: partial(_read_hub, entry, load)}, entry.location, newest_commit(entry, model))
     else:
         dataset = load_from_hub(entry, model, streaming)
         files = [Path(file["filename"]) for file in getattr(dataset, "cache_files", ())]
-        yield Source({entry.location: partial(_read_hub, entry, dataset)}, content_hash(files) if files else None)
+        content = content_hash(files) if files else None
+        yield Source({entry.location: partial(_read_hub, entry, lambda: dataset)}, content)
 
 
 def _local(path: Path, label: Callable[[Path], str]) -> Source:
@@ -42,7 +49,8 @@ def _local(path: Path, label: Callable[[Path], str]) -> Source:
     return Source({label(file): partial(read_file, file) for file in files}, content_hash(files))
 
 
-def _read_hub(entry: Entry, dataset: Any, _is_header: IsHeader, _note: Note) -> Iterator[Row]:
+def _read_hub(entry: Entry, load: Callable[[], Any], _is_header: IsHeader, _note: Note) -> Iterator[Row]:
+    dataset = load()
     with fetching(entry.location):
         if any(word in repr(getattr(dataset, "features", "")) for word in ("Image(", "Video(")):
             # As the files that they are. Decoded, they would have to be encoded again to be kept.
