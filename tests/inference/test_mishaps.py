@@ -51,7 +51,7 @@ def test_a_disk_that_fills_during_an_export_is_named_and_the_earlier_one_stays(a
 def test_a_disk_that_fills_during_prediction_is_named_and_the_answers_stay(adapted, tmp_path):
     recipe = read_tuned_recipe(adapted["output_dir"], output_dir=tmp_path / "out", max_new_tokens=4)
     journal, counts = tmp_path / "out" / "generated_predictions.partial.jsonl", []
-    with pytest.raises(TunewrightError, match="output_dir: .*File too large"), ExitStack() as disk:
+    with pytest.raises(TunewrightError, match=r"output_dir: .*File too large"), ExitStack() as disk:
 
         def fill_after_two(done, _):
             if done == 2:
