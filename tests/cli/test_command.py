@@ -78,7 +78,7 @@ def test_a_plan_that_does_not_fit_exits_2_with_json(recipe, run, tmp_path):
 
 
 def test_a_crash_is_a_few_lines_and_its_traceback_goes_to_the_log(recipe, command, tmp_path):
-    crash = "def fail(*_):\n    raise OSError(28, 'No space left on device')\nimport os\nos.fsync = fail\n"
+    crash = "def fail(*_):\n    raise ZeroDivisionError('out of the blue')\nimport os\nos.fsync = fail\n"
     (tmp_path / "sitecustomize.py").write_text(crash)
     plan(recipe)  # fills the token cache
     done = subprocess.run(
@@ -86,7 +86,7 @@ def test_a_crash_is_a_few_lines_and_its_traceback_goes_to_the_log(recipe, comman
     )
     assert done.returncode == 1
     assert len(done.stderr.splitlines()) <= 5
-    assert "disk" in done.stderr
+    assert "ZeroDivisionError: out of the blue" in done.stderr
     assert "Traceback" in Path(recipe["output_dir"], "tunewright.log").read_text()
 
 

@@ -1,6 +1,8 @@
 """The real command: one rank for each card, several hosts, and how a job ends when a rank does."""
 
+import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,7 +20,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def recipe(recipe):
+def recipe(recipe, tmp_path):
+    """With spaces and Chinese in every path."""
+    for key in "model_name_or_path", "dataset_dir":
+        recipe[key] = str(shutil.copytree(recipe[key], tmp_path / f"我的 {key}"))
+    recipe |= {"output_dir": str(tmp_path / "第一次 run"), "hf_hub_token": "s3cr3t-token"}
     return recipe | {"max_steps": 30, "save_steps": 2, "save_total_limit": 2, "adam_epsilon": 1e-2, "sharding": "zero3"}
 
 
@@ -65,6 +71,11 @@ def test_a_frozen_rank_then_ctrl_c_then_the_same_command(recipe, start, tmp_path
         one for rank in [*ranks, ranks[0].parent()] for one in rank.net_connections() if one.status == "LISTEN"
     ]
     assert {one.laddr.ip for one in listening} <= {"127.0.0.1", "::1"}
+    meeting = Path(ranks[0].environ()["TUNEWRIGHT_MEETING_FOLDER"])
+    assert "s3cr3t" not in str([process.cmdline() for process in launcher.children(recursive=True)])
+    assert "第一次" in json.loads((meeting / "recipe.json").read_text())["output_dir"]
+    assert not any(b"s3cr3t" in path.read_bytes() for path in meeting.iterdir() if path.is_file())
+    assert not any("libtorch" in mapped.path for mapped in launcher.memory_maps())
     ranks[1].suspend()
     _, errors = launcher.communicate(timeout=60)
     assert (launcher.returncode, errors.count("error:")) == (1, 1)

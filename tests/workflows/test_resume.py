@@ -1,20 +1,22 @@
 """Interrupted runs, and what may and may not happen to an output folder."""
 
+import copy
 import json
 import os
+import random
+import re
 import shutil
 import signal
-import subprocess
-import time
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
 import tunewright
-from tests import oracle
+from tests import oracle, tiny
 from tunewright.recipe import read_recipe
 from tunewright.training.observer import Observer
+from tunewright.training.run_folder.records import Manifest, RunRecord, read_stored
 from tunewright.workflows.train import train
 
 
@@ -114,25 +116,100 @@ def test_a_signal_saves_first(number, recipe, unbroken):
     assert_same_run(recipe["output_dir"], unbroken())
 
 
-@pytest.mark.slow
-def test_kill_9_then_the_same_command(recipe, unbroken, command, run):
-    recipe |= {"max_steps": 40, "save_steps": 1, "save_total_limit": 2}
-    with subprocess.Popen(command("train", recipe), stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and not list(Path(recipe["output_dir"]).glob("checkpoint-[3-9]")):
-            time.sleep(0.01)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
-    resumed = run("train", recipe)
-    assert "Resuming from" in resumed.stderr
-    assert_same_run(recipe["output_dir"], unbroken(), tolerance=1e-5)
+def cut_short(path):
+    os.truncate(path, path.stat().st_size // 2)
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(recipe, unbroken, caplog):
+def flip_a_bit(path):
+    """In a value, so that the file still parses: a tensor's last number, or the count of steps or samples."""
+    content = bytearray(path.read_bytes())
+    content[re.search(rb'"steps?": ', content).end() if path.suffix == ".json" else -3] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "method"),
+    [
+        ("optimizer.safetensors", cut_short, "lora"),
+        ("optimizer.safetensors", flip_a_bit, "lora"),
+        ("adapter_model.safetensors", flip_a_bit, "lora"),
+        ("model.safetensors", flip_a_bit, "full"),
+        ("checkpoint.json", cut_short, "lora"),
+        ("checkpoint.json", flip_a_bit, "lora"),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(name, damage, method, recipe, unbroken, caplog):
+    recipe |= {"finetuning_type": method, "max_steps": 5}
     killed_at(5, recipe)
-    os.truncate(Path(recipe["output_dir"], "checkpoint-4/optimizer.safetensors"), 100)
-    tunewright.train(recipe)
-    assert "checkpoint-4 cannot be resumed" in caplog.text
+    damaged = Path(recipe["output_dir"], "checkpoint-4")
+    damage(damaged / name)
+    with pytest.raises(tunewright.RecipeError, match=f"cannot be resumed: .*{name}"):
+        tunewright.train(recipe, resume_from_checkpoint=damaged)
+    with caplog.at_level("INFO"):
+        tunewright.train(recipe)
+    assert re.search(rf"checkpoint-4 cannot be resumed: .*{name}.*\n.*Resuming from .*checkpoint-2", caplog.text)
     assert_same_run(recipe["output_dir"], unbroken())
+
+
+@pytest.mark.parametrize(("damage", "overwrite"), [(cut_short, True), (flip_a_bit, False)])
+def test_a_damaged_record_is_made_again_from_the_checkpoints(damage, overwrite, recipe, unbroken, caplog):
+    killed_at(5, recipe)
+    damage(Path(recipe["output_dir"], "run.json"))
+    with caplog.at_level("INFO"):
+        tunewright.train(recipe, overwrite_output_dir=overwrite)
+    assert re.search(r"run.json is damaged.*\n.*Resuming from .*checkpoint-4", caplog.text)
+    assert_same_run(recipe["output_dir"], unbroken())
+
+
+def test_no_damage_to_a_record_makes_it_say_something_else(recipe):
+    run, chance = tunewright.train(recipe, max_steps=2).output_dir, random.Random(0)
+    for path, kind in (run / "run.json", RunRecord), (run / "checkpoint-2/checkpoint.json", Manifest):
+        whole, expected = path.read_bytes(), read_stored(path, kind)
+        assert expected
+        for _ in range(300):
+            content = bytearray(whole)
+            content[chance.randrange(len(whole))] ^= 1 << chance.randrange(8)
+            path.write_bytes(content[: chance.choice([None, chance.randrange(len(whole))])])
+            assert read_stored(path, kind) in (None, expected)
+
+
+def test_a_damaged_result_is_neither_called_finished_nor_trained_further(recipe, tmp_path):
+    run = tunewright.train(recipe, max_steps=1).output_dir
+    flip_a_bit(run / "adapter_model.safetensors")
+    for settings in {"overwrite_output_dir": False}, {"adapter_name_or_path": run, "output_dir": tmp_path / "next"}:
+        with pytest.raises(tunewright.RecipeError, match=r"adapter_model\.safetensors has been damaged"):
+            tunewright.train(recipe, max_steps=1, **settings)
+    shutil.copy(run / "checkpoint-1/adapter_model.safetensors", run)  # as the message says
+    tunewright.train(recipe, max_steps=1, overwrite_output_dir=False)
+
+
+def test_a_damaged_best_checkpoint_does_not_become_the_result(recipe, caplog):
+    recipe |= {"val_size": 2, "eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    recipe |= {"greater_is_better": True}  # so the earliest is the best
+    killed_at(5, recipe)
+    run = Path(recipe["output_dir"])
+    flip_a_bit(run / "checkpoint-2/adapter_model.safetensors")
+    tunewright.train(recipe)
+    assert "checkpoint-2 evaluated best, and cannot be the result" in caplog.text
+    assert (run / "adapter_model.safetensors").read_bytes() == (
+        run / "checkpoint-4/adapter_model.safetensors"
+    ).read_bytes()
+
+
+def test_an_unfinished_run_is_not_resumed_on_other_data_or_settings(recipe, conversations, caplog):
+    killed_at(3, recipe)
+    before = files(recipe["output_dir"])
+    for change, named in ({"seed": 1}, "seed was the default"), ({"max_steps": 9}, "steps was 7"):
+        with pytest.raises(tunewright.RecipeError, match=named):
+            tunewright.train(recipe, overwrite_output_dir=False, **change)
+    edited = copy.deepcopy(conversations)
+    edited[5][-1]["content"] = edited[5][-1]["content"][:-1] + "?"
+    tiny.write_sharegpt(Path(recipe["dataset_dir"]), edited)
+    with pytest.raises(tunewright.RecipeError, match="other data"):
+        tunewright.train(recipe, overwrite_output_dir=False)
+    assert files(recipe["output_dir"]) == before
+    killed_at(1, recipe)
+    assert re.search("unfinished run .* is a different one .other data", caplog.text)
 
 
 def test_without_overwrite_nothing_is_touched(recipe):
@@ -194,7 +271,7 @@ def test_two_runs_cannot_share_a_folder(recipe):
 
 def test_a_later_format_is_refused(recipe):
     record = tunewright.train(recipe).output_dir / "run.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
+    record.write_text(json.dumps({"format_version": 99}))
     with pytest.raises(tunewright.RecipeError, match="later Tunewright"):
         tunewright.train(recipe)
 
@@ -205,6 +282,7 @@ def test_a_disk_too_small_for_the_checkpoints_is_found_before_training(recipe, m
     with pytest.raises(tunewright.RecipeError, match="4 checkpoints need"):
         tunewright.train(recipe)
     tunewright.train(recipe, save_total_limit=1)
+    tunewright.train(recipe, learning_rate=0.1)  # there is room once the run that it replaces has gone
 
 
 def test_a_named_checkpoint_that_was_pruned_since_does_not_stop_a_resume(recipe, unbroken):

@@ -1,5 +1,7 @@
 """The `tunewright` command. Subcommands import what they need when they run, so help and typos answer at once."""
 
+import gc
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -33,22 +35,28 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def train(words: RecipeWords) -> None:
     """Plan, rehearse, train and save. Run it again to resume."""
     from tunewright.cli.session import Session
+    from tunewright.cli.terminal import outliving_the_reader
 
-    with Session() as session:
-        recipe = session.admit(words)
-        session.log_to(recipe.output.output_dir)
-        with session.importing():
-            from tunewright.cli.run_view import RunView
-            from tunewright.cli.use_view import AnswerCounter, show_metrics
-            from tunewright.workflows.sequel import run_sequel
-            from tunewright.workflows.train import train
+    with outliving_the_reader(), Session() as session:
+        recipe = session.recipe_to_train(words)
+        session.log.folder = recipe.output.output_dir
+        from tunewright.cli.run_view import RunView
+        from tunewright.cli.use_view import AnswerCounter, show_metrics
+        from tunewright.workflows.sequel import has_sequel, run_sequel
+        from tunewright.workflows.train import check_output_dir, ranks_to_start, train
+
+        check_output_dir(recipe)
         if recipe.output.do_train:
-            with RunView(session.output, on_first_step=session.open_log) as view:
+            if not ranks_to_start(recipe):
+                session.set_up_libraries(recipe)
+            with RunView(session.output, on_first_step=session.log.open) as view:
                 result = train(recipe, view)
             view.finished(result)
-        with AnswerCounter(session.output) as counter:
-            metrics = run_sequel(recipe, counter)
-        show_metrics(session.output, metrics)
+        if has_sequel(recipe):
+            session.set_up_libraries(recipe)
+            with AnswerCounter(session.output) as counter:
+                metrics = run_sequel(recipe, counter)
+            show_metrics(session.output, metrics)
 
 
 @app.command(context_settings=TAKES_RECIPE)
@@ -62,10 +70,11 @@ def plan(
     from tunewright.cli.session import Session
 
     with Session() as session:
-        recipe = session.admit(words)
-        with session.importing():
-            from tunewright.cli.plan_view import show_memory, show_plan
-            from tunewright.workflows.plan import plan
+        recipe = session.recipe_to_train(words)
+        session.set_up_libraries(recipe)
+        from tunewright.cli.plan_view import show_memory, show_plan
+        from tunewright.workflows.plan import plan
+
         summary = plan(recipe, device, devices)
         if as_json:
             session.output.print_json(data=summary.as_dict())
@@ -85,7 +94,7 @@ def data(
     from tunewright.recipe import read_arguments
 
     with Session() as session:
-        recipe = read_arguments(words)
+        recipe = session.keeping_secret(read_arguments(words))
         recipe.check_data_keys()
         from tunewright.cli.data_view import show_data
         from tunewright.workflows.data import inspect_data
@@ -94,21 +103,23 @@ def data(
 
 
 @contextmanager
-def _opened(words: list[str]) -> Iterator[tuple["Session", "Recipe"]]:
+def _using_a_tuned_model(words: list[str]) -> Iterator[tuple["Session", "Recipe"]]:
     from tunewright.cli.session import Session
-    from tunewright.workflows.opening import open_recipe
+    from tunewright.workflows.tuned_recipe import read_tuned_recipe
 
     with Session() as session:
-        yield session, open_recipe(words)
+        recipe = session.keeping_secret(read_tuned_recipe(words))
+        session.set_up_libraries(recipe)
+        yield session, recipe
 
 
 @app.command("eval", context_settings=TAKES_RECIPE)
 def evaluate(words: RecipeWords) -> None:
     """Report the tuned model's loss, perplexity and token accuracy."""
-    with _opened(words) as (session, recipe):
-        with session.importing():
-            from tunewright.cli.use_view import show_metrics
-            from tunewright.workflows.evaluate import evaluate
+    with _using_a_tuned_model(words) as (session, recipe):
+        from tunewright.cli.use_view import show_metrics
+        from tunewright.workflows.evaluate import evaluate
+
         show_metrics(session.output, evaluate(recipe))
 
 
@@ -118,10 +129,10 @@ def predict(
     compare: Annotated[bool, typer.Option("--compare", help="Put the base model's answers beside them.")] = False,
 ) -> None:
     """Answer the evaluation data, and score the answers. Run it again to resume."""
-    with _opened(words) as (session, recipe):
-        with session.importing():
-            from tunewright.cli.use_view import AnswerCounter, show_metrics
-            from tunewright.workflows.predict import predict
+    with _using_a_tuned_model(words) as (session, recipe):
+        from tunewright.cli.use_view import AnswerCounter, show_metrics
+        from tunewright.workflows.predict import predict
+
         with AnswerCounter(session.output) as counter:
             result = predict(recipe, compare, counter)
         show_metrics(session.output, result.metrics)
@@ -131,20 +142,20 @@ def predict(
 @app.command(context_settings=TAKES_RECIPE)
 def chat(words: RecipeWords) -> None:
     """Talk to the tuned model."""
-    with _opened(words) as (session, recipe):
-        with session.importing():
-            from tunewright.cli.chat_view import converse
-            from tunewright.workflows.loading import load_to_chat
+    with _using_a_tuned_model(words) as (session, recipe):
+        from tunewright.cli.chat_view import converse
+        from tunewright.workflows.tuned_model import load_to_chat
+
         converse(session.output, load_to_chat(recipe))
 
 
 @app.command(context_settings=TAKES_RECIPE)
 def export(words: RecipeWords) -> None:
     """Write the tuned model as merged safetensors or GGUF, and check it."""
-    with _opened(words) as (session, recipe):
-        with session.importing():
-            from tunewright.cli.use_view import show_export
-            from tunewright.workflows.export import export
+    with _using_a_tuned_model(words) as (session, recipe):
+        from tunewright.cli.use_view import show_export
+        from tunewright.workflows.export import export
+
         show_export(session.output, export(recipe))
 
 
@@ -153,11 +164,11 @@ def api(words: RecipeWords) -> None:
     """Serve the tuned model over OpenAI's protocol. Reads API_HOST, API_PORT, API_KEY and API_MODEL_NAME."""
     from tunewright.workflows.serve import Endpoint
 
-    with _opened(words) as (session, recipe), Endpoint() as endpoint:
-        with session.importing():
-            from tunewright.workflows.loading import load
+    with _using_a_tuned_model(words) as (session, recipe), Endpoint() as endpoint:
+        from tunewright.workflows.tuned_model import load
+
         model = load(recipe)
-        session.open_log()
+        session.log.open()
         with suppress(KeyboardInterrupt):
             endpoint.serve(model, recipe)
 
@@ -172,7 +183,7 @@ def webui(
     from tunewright.ui import serve
 
     with Session() as session, suppress(KeyboardInterrupt):
-        session.open_log()
+        session.log.open()
         serve(data_dir, runs_dir)
 
 
@@ -190,11 +201,13 @@ def doctor(
 
     with Session() as session:
         spoken = language(lang)
-        if diagnosis := explain_log(log, spoken):
-            show_json(session.output, diagnosis) if as_json else show_diagnosis(session.output, diagnosis, spoken)
+        diagnosis = explain_log(log, spoken)
+        if as_json:
+            show_json(session.output, diagnosis or check_this_machine(spoken))
+        elif diagnosis:
+            show_diagnosis(session.output, diagnosis, spoken)
         else:
-            report = check_this_machine(spoken)
-            show_json(session.output, report) if as_json else show_machine(session.output, report, spoken)
+            show_machine(session.output, check_this_machine(spoken), spoken)
 
 
 @app.command()
@@ -212,11 +225,15 @@ def version() -> None:
 
 
 def main() -> None:
-    words = sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for what the locale cannot spell, as on standard error
     # Launchers put their own flag first, and older scripts have no subcommand.
-    words = [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]
+    words = [word for word in sys.argv[1:] if not word.startswith(("--local_rank=", "--local-rank="))]
     if words[:1] in (["help"], ["--version"]):
         words = ["--help" if words[0] == "help" else "version"]
     elif words and words[0] not in ("-h", "--help") and (words[0].startswith("-") or Path(words[0]).suffix):
         words = ["train", *words]
-    app(words, prog_name="tunewright")
+    try:
+        app(words, prog_name="tunewright")
+    finally:
+        gc.freeze()  # or the interpreter spends a second collecting torch's objects before it exits

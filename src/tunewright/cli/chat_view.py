@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from tunewright.cli.terminal import CONTROL
 from tunewright.errors import DataError
 
 if TYPE_CHECKING:
@@ -18,13 +19,13 @@ def converse(console: Console, model: "TunedModel") -> None:
     if is_person:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives `input` editing and history)
-        pictures = ", `image PATH` attaches a picture" * bool(model.chats.encoder.media)
+        pictures = ", `image PATH` attaches a picture" if model.chats.encoder.media else ""
         console.print(f"`clear` forgets the conversation{pictures}, and `exit` ends it.", style="dim")
     history: list[dict[str, Any]] = []
     images: list[dict[str, str]] = []
     while True:
         try:
-            line = input("\nUser: " * is_person).strip()
+            line = input("\nUser: " if is_person else "").strip()
         except (EOFError, KeyboardInterrupt):
             return
         if line == "exit":
@@ -36,7 +37,8 @@ def converse(console: Console, model: "TunedModel") -> None:
             images.append({"type": "image", "image": line.removeprefix("image ").strip("'\" ")})
         elif line:
             question = {"role": "user", "content": [*images, {"type": "text", "text": line}]}
-            console.print("Assistant: " * is_person, end="", style="bold")
+            if is_person:
+                console.print("Assistant: ", end="", style="bold")
             try:
                 history += [question, {"role": "assistant", "content": _answer(console, model, [*history, question])}]
             except DataError as error:
@@ -50,6 +52,6 @@ def _answer(console: Console, model: "TunedModel", messages: list[dict[str, Any]
         for piece in stream:
             pieces.append(piece)
             # A model can write escape codes, which would act on the terminal.
-            console.out("".join(c for c in piece if c >= " " or c in "\n\t" if not "\x7f" <= c <= "\x9f"), end="")
+            console.out(CONTROL.sub("", piece), end="")
     console.print()
     return "".join(pieces)

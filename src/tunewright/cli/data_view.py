@@ -1,18 +1,18 @@
 """Draws what `tunewright data` found. Names and samples are the user's text, so none of it is read as markup."""
 
-import re
+import math
 from itertools import groupby
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tunewright.cli.terminal import CONTROL
 from tunewright.workflows.data import DataOverview, Example
 
 LOSS_STYLE = "green"
 BAR_WIDTH = 40
 RUN_CHARACTERS = 400  # of a longer stretch with or without loss, only the ends are shown
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show_data(console: Console, overview: DataOverview) -> None:
@@ -74,7 +74,7 @@ def _histogram(overview: DataOverview) -> Table:
     tallest = max(bar.samples for bar in overview.histogram)
     for bar in overview.histogram:
         span = f"{bar.shortest:,}" + (f"-{bar.longest:,}" if bar.longest > bar.shortest else "")
-        table.add_row(span, f"{bar.samples:,}", Text("█" * -(-BAR_WIDTH * bar.samples // tallest), "cyan"))
+        table.add_row(span, f"{bar.samples:,}", Text("█" * math.ceil(BAR_WIDTH * bar.samples / tallest), "cyan"))
     return table
 
 

@@ -9,12 +9,11 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from tunewright.cli.plan_view import show_plan
+from tunewright.cli.terminal import SILENCE_SECONDS
 from tunewright.planning.summary import PlanSummary, gib
 from tunewright.training.observer import Observer, Progress
 from tunewright.training.run_folder.logs import clock
 from tunewright.workflows.train import TrainResult
-
-SILENCE_SECONDS = 60  # the longest that a piped run says nothing
 
 
 class RunView(Observer):

@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Table
 
+from tunewright.cli.terminal import SILENCE_SECONDS
+
 if TYPE_CHECKING:
     from tunewright.workflows.export import ExportResult
-
-SILENCE_SECONDS = 60  # the longest that a piped job says nothing
 
 
 class AnswerCounter:
@@ -42,10 +42,11 @@ class AnswerCounter:
 def show_metrics(console: Console, metrics: Mapping[str, float]) -> None:
     """With the base model's beside the tuned one's, if there are any."""
     base = {name.replace("_base_", "_"): value for name, value in metrics.items() if name.startswith("predict_base_")}
-    table = Table("", *["base"] * bool(base), "tuned", box=None, pad_edge=False, show_header=bool(base))
+    sides = {"base": base, "tuned": metrics} if base else {"tuned": metrics}
+    table = Table("", *sides, box=None, pad_edge=False, show_header=bool(base))
     for name in metrics:
         if not name.startswith("predict_base_"):
-            table.add_row(name, *(f"{side[name]:.6g}" if name in side else "" for side in (base, metrics) if side))
+            table.add_row(name, *(f"{side[name]:.6g}" if name in side else "" for side in sides.values()))
     if metrics:
         console.print(table)
 

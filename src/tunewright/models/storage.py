@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import torch
 from peft import PeftModel
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from tunewright.errors import TrainingError
 from tunewright.models.adapters import write_adapter
 from tunewright.models.anatomy import count_parameters
 from tunewright.models.reward import mark_as_reward, reward_head
+
+SHARD_BYTES = 5 * 10**9
 
 
 def save_model(
@@ -26,13 +29,13 @@ def save_model(
     if isinstance(model, PeftModel):
         expected = write_adapter(model, base_name, folder, state)
     else:
-        save_whole(model, encoder, folder, 5 * 10**9, state)
+        save_whole(model, encoder, folder, SHARD_BYTES, state)
         expected = count_parameters(model)
 
     found = 0
     for name, tensor in _saved_tensors(folder):
         found += tensor.numel()
-        if tensor.is_floating_point() and not tensor.float().sum().isfinite():
+        if tensor.is_floating_point() and not tensor.sum(dtype=torch.float32).isfinite():
             raise TrainingError(f"The weight {name} is not finite, so nothing was saved.", "Lower learning_rate.")
     if found < expected:
         raise TrainingError(f"Only {found:,} of {expected:,} weights could be read back from {folder}.")
@@ -50,7 +53,8 @@ def save_whole(
 
 def stop_at(config: GenerationConfig, tokens: Sequence[int]) -> None:
     own = config.eos_token_id
-    config.eos_token_id = list(dict.fromkeys([*tokens, *([own] if isinstance(own, int) else own or [])]))
+    own = [own] if isinstance(own, int) else own
+    config.eos_token_id = list(dict.fromkeys([*tokens, *(own or [])]))
     try:
         config.validate(strict=True)
     except ValueError:

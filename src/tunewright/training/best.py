@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 from tunewright.errors import RecipeError
 from tunewright.objectives import Objective
-from tunewright.recipe.settings import OutputSettings
+from tunewright.recipe import OutputSettings
+from tunewright.training.evaluation import metric_name
 from tunewright.training.run_folder import History
 
 
@@ -16,9 +17,10 @@ class Judge:
         self._patience = settings.early_stopping_steps
         wanted = settings.metric_for_best_model.removeprefix("eval_")
         kinds = [*objective.report(dict.fromkeys(objective.figures, 1.0))]
-        kinds += ["perplexity", "accuracy"] * objective.predicts_tokens
-        known = {f"{name}_{kind}": [f"eval_{name}_{kind}"] for name in sets if name for kind in kinds}
-        known |= {kind: ["_".join(filter(None, ["eval", name, kind])) for name in sets] for kind in kinds}
+        if objective.predicts_tokens:
+            kinds += ["perplexity", "accuracy"]
+        known = {f"{name}_{kind}": [metric_name(name, kind)] for name in sets if name for kind in kinds}
+        known |= {kind: [metric_name(name, kind) for name in sets] for kind in kinds}
         if self.active and wanted not in known:
             raise RecipeError(f"metric_for_best_model: there is no {wanted}.", f"Use one of {', '.join(known)}.")
         self._metrics = known[wanted] if self.active else []
@@ -32,8 +34,9 @@ class Judge:
         return self._pick(scores, key=scores.__getitem__, default=None)
 
     def out_of_patience(self, history: History) -> bool:
-        best = self.best_step(history) if self._patience else None
-        return best is not None and sum(step > best for step in self._scores(history)) >= (self._patience or 0)
+        if not self._patience or (best := self.best_step(history)) is None:
+            return False
+        return sum(step > best for step in self._scores(history)) >= self._patience
 
     def _scores(self, history: History) -> dict[int, float]:
         columns = [history.evaluations(metric) for metric in self._metrics]

@@ -21,13 +21,18 @@ def windows_over(samples: Samples, ranks: int) -> list[NDArray[np.int64]]:
     return np.split(np.arange(len(samples)), range(WINDOW * ranks, len(samples), WINDOW * ranks))
 
 
+def metric_name(data_set: str, kind: str) -> str:
+    """Sets that are evaluated together have no name."""
+    return f"eval_{data_set}_{kind}" if data_set else f"eval_{kind}"
+
+
 def evaluate(stepper: Stepper, sets: Mapping[str, Samples], accuracy: bool) -> dict[str, float]:
     """With `accuracy`, an objective that predicts tokens also reports how many it got exactly."""
     metrics: dict[str, float] = {}
     with stepper.evaluating():
         for name, samples in sets.items():
             found = _evaluate(stepper, samples, accuracy and stepper.objective.predicts_tokens)
-            metrics |= {"_".join(filter(None, ["eval", name, key])): value for key, value in found.items()}
+            metrics |= {metric_name(name, key): value for key, value in found.items()}
     return metrics
 
 
@@ -44,8 +49,9 @@ def _evaluate(stepper: Stepper, samples: Samples, accuracy: bool) -> dict[str, f
         raise TrainingError(f"The evaluation loss is {loss}.", "Lower learning_rate, or set precision=fp32.")
     if objective.predicts_tokens:
         found["perplexity"] = math.exp(min(loss, LARGEST_EXPONENT))
+    if accuracy:
+        found["accuracy"] = hits / weight
     return found | {
-        **({"accuracy": hits / weight} if accuracy else {}),
         "runtime": seconds,
         "samples_per_second": len(samples) / seconds,
         "steps_per_second": batches / seconds,

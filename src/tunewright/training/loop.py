@@ -13,13 +13,14 @@ from torch import Tensor
 
 from tunewright.data import PreparedData
 from tunewright.errors import TrainingError
-from tunewright.recipe.settings import OutputSettings
+from tunewright.recipe import OutputSettings
+from tunewright.training.bad_layer import first_bad_layer
 from tunewright.training.best import Judge
 from tunewright.training.evaluation import evaluate
 from tunewright.training.observer import Observer, Progress
 from tunewright.training.order import Order
 from tunewright.training.run_folder import History
-from tunewright.training.run_folder.writer import SavedRun
+from tunewright.training.run_folder.writer import RunWriter
 from tunewright.training.signals import handling_stops
 from tunewright.training.step import Share, Stepper
 
@@ -40,7 +41,7 @@ class Loop:
     order: Order
     settings: OutputSettings
     judge: Judge
-    saved: SavedRun
+    writer: RunWriter
     observer: Observer
     history: History
     _unread: list[Tensor] = field(default_factory=list)  # the gradient's norm and the objective's figures, by step
@@ -52,7 +53,7 @@ class Loop:
         self._logs = order.every(settings.logging_strategy, settings.logging_steps)
         self._evaluations = order.every(settings.eval_strategy, settings.eval_steps or settings.logging_steps)
         self._saves = order.every(settings.save_strategy, settings.save_steps)
-        self._start, self._inherited = history.model_copy(), self.saved.steps_kept()
+        self._start, self._inherited = history.model_copy(), self.writer.steps_kept()
         self._started = self._last_read = time.monotonic()
         if settings.eval_on_start and not history.step:
             self._log(self._evaluate())
@@ -63,7 +64,10 @@ class Loop:
             while not over:
                 share, upcoming = upcoming, self.stepper.ahead(self.data.train, order.indices(history.step + 1))
                 self._step(share)
-                over = self._after_step(stopping=any(self.stepper.engine.group.gather(stop.is_set())[0]))
+                # Ranks agree on both, as each leads to collectives.
+                is_stale = time.monotonic() - self._last_read > READ_EVERY_SECONDS
+                stops, stale = self.stepper.engine.group.gather(stop.is_set(), is_stale)
+                over = self._after_step(any(stops), any(stale))
             self._finish()
 
     def _step(self, share: Share) -> None:
@@ -73,14 +77,14 @@ class Loop:
         history.samples += len(indices)
         history.tokens += int(self.data.train.tokens[indices].sum())
 
-    def _after_step(self, stopping: bool) -> bool:
+    def _after_step(self, stopping: bool, stale: bool) -> bool:
         """Logs, evaluates and saves, as far as each is due. Returns whether the run is over."""
         settings, history, step = self.settings, self.history, self.history.step
         last, evaluates = step == self.order.steps, step in self._evaluations
         logs = step in self._logs or (step == 1 and settings.logging_first_step)
         logs = logs or (last and settings.logging_strategy != "no")
         due = logs or evaluates or step in self._saves or stopping or last or step == self._start.step + 1
-        if due or time.monotonic() - self._last_read > READ_EVERY_SECONDS:
+        if due or stale:
             self._read()
         if logs and history.unlogged:
             self._log_losses()
@@ -88,10 +92,11 @@ class Loop:
             self._log(self._evaluate())
             last = last or self.judge.out_of_patience(history)
         best = self._best() if due else None
-        if step in self._saves or step == best or (last and settings.save_strategy != "no") or (stopping and not last):
+        interrupted = stopping and not last
+        if step in self._saves or step == best or (last and settings.save_strategy != "no") or interrupted:
             history.seconds = self._seconds()
-            path = self.saved.checkpoint(history, stopping or not settings.save_only_model, best)
-            if stopping and not last:
+            path = self.writer.checkpoint(history, stopping or not settings.save_only_model, best)
+            if interrupted:
                 raise TrainingError(f"Stopped at step {step}, and saved {path}.", "The same command resumes the run.")
         return last
 
@@ -102,6 +107,14 @@ class Loop:
         return self.judge.best_step(
             self.history, among={*self._inherited, *range(self._start.step + 1, self.order.steps + 1)}
         )
+
+    def _best_that_is_whole(self) -> int | None:
+        if not self.settings.load_best_model_at_end:
+            return None
+        kept = set(self.writer.steps_kept())
+        while (best := self.judge.best_step(self.history, among=kept)) and not self.writer.has_whole_weights(best):
+            kept.remove(best)
+        return best
 
     def _evaluate(self) -> dict[str, float]:
         return evaluate(self.stepper, self.data.evaluation, self.settings.compute_accuracy or self.judge.needs_accuracy)
@@ -119,7 +132,7 @@ class Loop:
                 history.unlogged.append([loss, *others])
         self._unread.clear()
         self._last_read = time.monotonic()
-        self.saved.begin(history)
+        self.writer.begin(history)
         elapsed, steps = self._last_read - self._started, self.order.steps
         self.observer.advanced(
             Progress(
@@ -137,17 +150,24 @@ class Loop:
         self._overflows = 0 if math.isfinite(norm) else self._overflows + 1
         scaled = self.stepper.engine.scales_loss
         self.history.lost_steps += not math.isfinite(loss)
-        bearable = math.isfinite(loss) or (
-            not math.isfinite(norm) and step > 1 and self.history.lost_steps <= MAX_LOST_STEPS
-        )
-        if bearable and self._overflows <= (MAX_OVERFLOWS_IN_A_ROW if scaled else 0):
-            if not math.isfinite(loss):
-                logger.warning("Step %d overflowed fp16 in its forward pass, and was skipped.", step)
-            return
-        what = f"The gradient's norm is {norm}" if math.isfinite(loss) else f"The loss is {loss}"
-        remedy = "This model overflows fp16: set precision=bf16 or fp32" if scaled else "Check the model's weights"
-        raise TrainingError(
-            f"{what} at step {step}. Nothing since the last checkpoint was saved.", f"{remedy}, or lower learning_rate."
+        is_skipped = not math.isfinite(norm) and step > 1 and self.history.lost_steps <= MAX_LOST_STEPS
+        if self._overflows > (MAX_OVERFLOWS_IN_A_ROW if scaled else 0) or not (math.isfinite(loss) or is_skipped):
+            raise self._not_finite(step, loss, norm)
+        if not math.isfinite(loss):
+            logger.warning("Step %d overflowed fp16 in its forward pass, and was skipped.", step)
+
+    def _not_finite(self, step: int, loss: float, norm: float) -> TrainingError:
+        if math.isfinite(loss):
+            problem = f"The gradient's norm is {norm} at step {step}."
+        else:
+            problem = f"The loss is {loss} at step {step}."
+            share = self.stepper.share(self.data.train, self.order.indices(step - 1))
+            if layer := first_bad_layer(self.stepper, share):
+                problem += f" The first output that is not finite is that of {layer}."
+        overflows = self.stepper.engine.scales_loss
+        remedy = "This model overflows fp16: set precision=bf16 or fp32" if overflows else "Check the model's weights"
+        return TrainingError(
+            f"{problem} Nothing since the last checkpoint was saved.", f"{remedy}, or lower learning_rate."
         )
 
     def _log_losses(self) -> None:
@@ -165,13 +185,14 @@ class Loop:
             "step": history.step,
             "num_input_tokens_seen": history.tokens,
             "elapsed_seconds": history.seconds,
+            "peak_memory_bytes": self.stepper.engine.scorer.device.peak_bytes(),
         }
-        self.saved.log(history, entry)
+        self.writer.log(history, entry)
         self.observer.logged(entry)
 
     def _finish(self) -> None:
         history, shape = self.history, self.stepper.plan.memory.shape
-        self.saved.begin(history)
+        self.writer.begin(history)
         seconds = self._seconds() + history.reference_seconds
         train = {
             "train_loss": history.loss_sum / (history.step - history.lost_steps),
@@ -186,11 +207,11 @@ class Loop:
         peak, planned = self.stepper.engine.scorer.device.peak_bytes(), self.stepper.plan.peak.total
         totals = {"num_input_tokens_seen": history.tokens, "peak_memory_bytes": peak, "planned_memory_bytes": planned}
         results = {"train": train | epoch | totals}
-        best = self._best()
+        best = self._best_that_is_whole()
         if self.data.evaluation:
             results["eval"] = (history.evaluation_at(best or history.step) or self._evaluate()) | epoch
         if history.step < self.order.steps:
             logger.info("Stopped early, at step %d: evaluation has stopped improving.", history.step)
         if best:
             logger.info("The result is the checkpoint of step %d, which evaluated best.", best)
-        self.saved.finish(history, results, best)
+        self.writer.finish(history, results, best)

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from tunewright.errors import DataError
-from tunewright.recipe.settings import ScheduleSettings
+from tunewright.recipe import ScheduleSettings
 
 
 class Order:
@@ -37,10 +37,12 @@ class Order:
 
     def every(self, strategy: str, interval: float) -> range:
         """The steps, counted from 1, after which something is due. An interval under 1 is a share of the run."""
-        steps = (
-            self.steps_per_epoch if strategy == "epoch" else math.ceil(interval * (self.steps if interval < 1 else 1))
-        )
-        return range(0) if strategy == "no" else range(steps, self.steps + 1, steps)
+        if strategy == "no":
+            return range(0)
+        steps = math.ceil(interval * self.steps if interval < 1 else interval)
+        if strategy == "epoch":
+            steps = self.steps_per_epoch
+        return range(steps, self.steps + 1, steps)
 
     def _shuffle(self, epoch: int) -> NDArray[np.int64]:
         if self._settings.disable_shuffling:

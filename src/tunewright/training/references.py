@@ -56,7 +56,8 @@ class References:
                 if len(new := indices[lacking[indices]]):
                     batches.append(new)
                     lacking[new], left = False, left - len(new)
-            due += [(samples, batches)] * bool(batches)
+            if batches:
+                due.append((samples, batches))
         return due
 
     def compute(self, stepper: Stepper, due: Due) -> None:

@@ -1,3 +1,5 @@
+"""Lets a run finish its step and save when it is told to stop."""
+
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -6,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def handling_stops(request_stop: Callable[[], None]) -> Iterator[None]:
-    """Ctrl-C and SIGTERM call `request_stop` instead of ending the process. A second Ctrl-C interrupts at once."""
+    """Ctrl-C, SIGTERM and a hang-up call `request_stop`. A second Ctrl-C interrupts at once."""
     requested = False
 
     def handle(number: int, _: object) -> None:
@@ -16,7 +18,11 @@ def handling_stops(request_stop: Callable[[], None]) -> Iterator[None]:
         requested = True
         request_stop()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():  # which alone may handle signals
+        numbers = []
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield

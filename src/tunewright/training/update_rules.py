@@ -12,7 +12,7 @@ from transformers.optimization import Adafactor
 
 from tunewright.errors import RecipeError
 from tunewright.models.anatomy import unwrap
-from tunewright.recipe.settings import OptimizerSettings
+from tunewright.recipe import OptimizerSettings
 
 # transformers' Trainer spares these from weight decay, so recipes assume it.
 UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")

@@ -14,7 +14,7 @@ from tunewright.training.references import References
 from tunewright.training.run_folder import add_results
 from tunewright.workflows.blueprint import working_device
 from tunewright.workflows.job import Job, untrained
-from tunewright.workflows.opening import before_tuning
+from tunewright.workflows.tuned_recipe import before_tuning
 
 
 def evaluate(recipe: Recipe) -> dict[str, float]:

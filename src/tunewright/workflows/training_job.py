@@ -14,7 +14,7 @@ from tunewright.training.order import Order
 from tunewright.training.references import Due, References
 from tunewright.training.run_folder import LOCK, History
 from tunewright.training.run_folder.resuming import find_run
-from tunewright.training.run_folder.writer import SavedRun, check_disk
+from tunewright.training.run_folder.writer import RunWriter, check_disk
 from tunewright.workflows.job import Job
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class TrainingJob(Job):
         with ExitStack() as stack:
             if group.leads:
                 stack.enter_context(folder.locked())
-                check_disk(folder, recipe, order, plan.memory, history.step)
+                check_disk(folder, recipe, order, plan.memory, origin)
             group.wait()
             if (origin or plan.memory.is_sharded) and not (folder.path / LOCK).exists():
                 raise RecipeError(
@@ -60,7 +60,7 @@ class TrainingJob(Job):
             history.reference_seconds += references.seconds
 
             write = partial(save_model, stepper.engine.scorer.model, self.encoder, recipe.model.model_name_or_path)
-            saved = SavedRun(folder, recipe, order, origin, stepper.engine, write, references)
+            saved = RunWriter(folder, recipe, order, origin, stepper.engine, write, references)
             stack.enter_context(closing(saved))
             Loop(stepper, references.attached(data), order, recipe.output, judge, saved, observer, history).run()
 

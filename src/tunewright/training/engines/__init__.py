@@ -44,6 +44,12 @@ class Engine(ABC):
     def whole_weights(self, frozen_too: bool) -> dict[str, Tensor] | None:
         """Called by all ranks. For rank 0, what to save in place of the model's own state, if that is shards."""
 
+    def _gathered(self, wanted: Callable[[Tensor], bool], to_lead: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """The wanted part of the model's state, one tensor at a time. Tied names get one tensor."""
+        state = self.scorer.model.state_dict(keep_vars=True)
+        whole = {tensor: to_lead(tensor) for tensor in dict.fromkeys(state.values()) if wanted(tensor)}
+        return {name: whole[tensor] for name, tensor in state.items() if tensor in whole}
+
     @abstractmethod
     def save_state(self, folder: Path) -> None:
         """Called by all ranks: whatever resuming needs beside the weights."""

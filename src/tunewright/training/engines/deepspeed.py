@@ -44,8 +44,9 @@ def configuration(recipe: Recipe, memory: MemoryModel) -> dict[str, Any]:
     options = dict(compute.deepspeed_options)
     zero: dict[str, Any] = {"stage": {"none": 0, "zero2": 2, "zero3": 3}[memory.sharding]}
     if memory.offload != "none":
-        offloaded = ["offload_optimizer", *["offload_param"] * (memory.sharding == "zero3" and memory.offload == "all")]
-        zero = {"stage": zero["stage"] or 2, **dict.fromkeys(offloaded, {"device": "cpu"})}  # noqa: RUF024
+        zero = {"stage": zero["stage"] or 2, "offload_optimizer": {"device": "cpu"}}
+        if memory.sharding == "zero3" and memory.offload == "all":
+            zero["offload_param"] = {"device": "cpu"}
     fp16 = {
         "enabled": memory.precision == "fp16",
         "hysteresis": 1,
@@ -113,15 +114,14 @@ class DeepSpeedEngine(Engine):
         """Zeros do no harm where they are."""
 
     def whole_weights(self, frozen_too: bool) -> dict[str, Tensor] | None:
-        whole: dict[Tensor, Tensor] = {}  # tied names get one tensor
-        state = self.scorer.model.state_dict(keep_vars=True)
-        for tensor in state.values():
-            if tensor not in whole and (frozen_too or tensor.requires_grad):
-                master = self._deepspeed.utils.safe_get_full_fp32_param(tensor) if tensor.requires_grad else None
-                with self._deepspeed.zero.GatheredParameters([tensor], enabled=master is None):
-                    value = (tensor if master is None else master).detach()
-                    whole[tensor] = value.to("cpu", copy=True) if self.group.leads else torch.empty(0)
-        return {name: whole[tensor] for name, tensor in state.items() if tensor in whole}
+        return self._gathered(lambda tensor: frozen_too or tensor.requires_grad, self._to_lead)
+
+    def _to_lead(self, tensor: Tensor) -> Tensor:
+        """A trained weight comes from its fp32 master copy."""
+        master = self._deepspeed.utils.safe_get_full_fp32_param(tensor) if tensor.requires_grad else None
+        with self._deepspeed.zero.GatheredParameters([tensor], enabled=master is None):
+            value = (tensor if master is None else master).detach()
+            return value.to("cpu", copy=True) if self.group.leads else torch.empty(0)
 
     def save_state(self, folder: Path) -> None:
         self._engine.save_checkpoint(str(folder), TAG, save_latest=False, exclude_frozen_parameters=True)

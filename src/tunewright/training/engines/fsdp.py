@@ -70,14 +70,12 @@ class FsdpEngine(ReplicatedEngine):
 
     def whole_weights(self, frozen_too: bool) -> dict[str, Tensor] | None:
         self._reshard()
-        whole: dict[Tensor, Tensor] = {}  # tied names get one tensor
-        state = self.scorer.model.state_dict(keep_vars=True)
-        for tensor in state.values():
-            if tensor not in whole and (frozen_too or tensor.requires_grad or not isinstance(tensor, DTensor)):
-                whole[tensor] = self._to_lead(tensor.detach())
-        return {name: whole[tensor] for name, tensor in state.items() if tensor in whole}
+        return self._gathered(
+            lambda tensor: frozen_too or tensor.requires_grad or not isinstance(tensor, DTensor), self._to_lead
+        )
 
     def _to_lead(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
         if not isinstance(tensor, DTensor):
             return tensor
         whole = tensor.to(self.scorer.device.torch_device).full_tensor()  # type: ignore[attr-defined]

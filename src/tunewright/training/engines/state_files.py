@@ -4,6 +4,7 @@ A tensor is split by rows, in rank order. Numbers and the loss scaler go in each
 """
 
 import json
+import math
 from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
@@ -43,7 +44,7 @@ def _rows(files: list[Any], key: str, rank: int, ranks: int) -> Tensor:
     parts: list[Tensor] = [file.get_tensor(key) for file in files]  # mapped, so only the rows that are kept are read
     if parts[0].ndim == 0:
         return parts[0].clone()
-    share = -(-sum(map(len, parts)) // ranks)
+    share = math.ceil(sum(map(len, parts)) / ranks)
     start, kept = rank * share, []
     for part in parts:
         kept.append(part[max(start, 0) : max(start + share, 0)])

@@ -15,8 +15,8 @@ if __name__ == "__main__":
         for rank, failure in error.failures.items():
             if failure.exitcode < 0 and -failure.exitcode != signal.SIGTERM:
                 name = signal.Signals(-failure.exitcode).name
-                why = "The kernel does that when the host runs out of memory. " * (name == "SIGKILL")
-                Report(
-                    False, message=f"Rank {rank} was killed by {name}.\n{why}The same command resumes the run."
-                ).send()
+                message = f"Rank {rank} was killed by {name}.\n"
+                if name == "SIGKILL":
+                    message += "The kernel does that when the host runs out of memory. "
+                Report(secondary=False, message=f"{message}The same command resumes the run.").send()
         sys.exit(1)

@@ -6,14 +6,21 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from tunewright.errors import RecipeError
+from tunewright.recipe import SECRET_KEYS, Recipe
+
 # Set by our own launcher: a private folder that holds the recipe, the ranks' store and their reports.
 MEETING_FOLDER = "TUNEWRIGHT_MEETING_FOLDER"
 LAUNCHER_PID = "TUNEWRIGHT_LAUNCHER_PID"
 SHRINKS = "TUNEWRIGHT_SHRINKS"  # how often the job has been restarted for lack of memory
+SECRETS = "TUNEWRIGHT_SECRETS"  # the recipe's tokens, which must be in no file and on no command line
 
 
 def number(name: str, default: int) -> int:
-    return int(os.environ.get(name) or default)
+    value = os.environ.get(name) or str(default)
+    if not value.isdecimal():
+        raise RecipeError(f"The variable {name} should be a whole number, not {value!r}.")
+    return int(value)
 
 
 def is_launched() -> bool:
@@ -25,6 +32,14 @@ def is_follower() -> bool:
     return is_launched() and number("RANK", 0) > 0
 
 
+def hosts() -> int:
+    return max(number("NNODES", 1), number("MAX_NNODES", 1))
+
+
+def is_on_first_host() -> bool:
+    return not number("NODE_RANK", 0)
+
+
 def local_rank() -> int:
     return number("LOCAL_RANK", 0) if is_launched() else 0
 
@@ -32,6 +47,15 @@ def local_rank() -> int:
 def local_ranks() -> int:
     # torchrun's name, then DeepSpeed's.
     return number("LOCAL_WORLD_SIZE", number("LOCAL_SIZE", 1)) if is_launched() else 1
+
+
+def secrets_of(recipe: Recipe) -> dict[str, str]:
+    return {key: secret.get_secret_value() for key in SECRET_KEYS if (secret := getattr(recipe.model, key))}
+
+
+def handed_secrets() -> list[str]:
+    """As `key=value`."""
+    return [f"{key}={secret}" for key, secret in json.loads(os.environ.get(SECRETS, "{}")).items()]
 
 
 @dataclass(frozen=True, order=True)

@@ -12,8 +12,21 @@
 The names exported here need no torch.
 """
 
-from tunewright.training.run_folder.folder import LOCK, SAVED_RECIPE, RunFolder
-from tunewright.training.run_folder.records import RECORD, History, RunRecord, read_stored
-from tunewright.training.run_folder.results import add_results
+from tunewright.training.run_folder.checkpoint import require_undamaged
+from tunewright.training.run_folder.folder import LOCK, RunFolder, require_usable
+from tunewright.training.run_folder.records import RECORD, SAVED_RECIPE, History, RunRecord, read_stored
+from tunewright.training.run_folder.results import add_results, read_results
 
-__all__ = ["LOCK", "RECORD", "SAVED_RECIPE", "History", "RunFolder", "RunRecord", "add_results", "read_stored"]
+__all__ = [
+    "LOCK",
+    "RECORD",
+    "SAVED_RECIPE",
+    "History",
+    "RunFolder",
+    "RunRecord",
+    "add_results",
+    "read_results",
+    "read_stored",
+    "require_undamaged",
+    "require_usable",
+]

@@ -4,83 +4,86 @@
 built in a staging folder and renamed into place, after the record has claimed their names.
 """
 
+import errno
 import logging
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tunewright.errors import RecipeError
-from tunewright.training.run_folder.identity import differences
-from tunewright.training.run_folder.records import RECORD, RunRecord, read_stored
+from tunewright.errors import RecipeError, TrainingError
+from tunewright.training.run_folder.records import (
+    MANIFEST,
+    RECORD,
+    SAVED_RECIPE,
+    TRAINER_LOG,
+    Manifest,
+    RunRecord,
+    read_stored,
+)
 
 logger = logging.getLogger(__name__)
 
-SAVED_RECIPE = "training_args.yaml"
 LOCK, STAGING, SET_ASIDE = ".tunewright.lock", ".tunewright.staging", "earlier-files"
+# safetensors, tokenizers and shutil pass on the system's error number only as text.
+_SYSTEM_ERROR = re.compile(r"(?:\[Errno|\(os error|Os \{ code:) (\d+)")
 
 
 class RunFolder:
-    """Nothing is changed until `claim`, so a run that fails before its first step leaves the folder as it was."""
+    """`found` is what the folder held when it was opened, and `record` what it is to hold.
 
-    def __init__(self, path: Path, learns: dict[str, Any], overwrite: bool, continues: bool = False) -> None:
-        """`continues` says that the recipe resumes one of this folder's checkpoints, with whatever settings."""
+    Nothing is changed until `claim`, so a run that fails before its first step leaves the folder as it was.
+    """
+
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self._found = read_stored(path / RECORD, RunRecord)
-        self.record = RunRecord(learns=learns)
-        found = self._found
-        if found and not found.learns:  # only results of `eval` or `predict` so far
-            found = None
-        if found and found.learns == learns and not (found.finished and overwrite):
-            self.record = found.model_copy(deep=True)
-        elif found and not (overwrite or continues):
-            changed = differences(found.learns, learns) or "it began at another checkpoint"
-            raise RecipeError(
-                f"output_dir: {path} holds a different run ({changed}).",
-                "Choose another output_dir, or set overwrite_output_dir: true to replace it.",
-            )
-        elif not (found or overwrite) and (
-            weights := [*path.glob("*.safetensors"), *path.glob("*_model.bin"), *path.glob("checkpoint-*")]
-        ):
-            raise RecipeError(
-                f"output_dir: {path} holds {weights[0].name}, which another program wrote.",
-                f"Choose another output_dir, or set overwrite_output_dir: true to move such files to {SET_ASIDE}/.",
-            )
+        self._on_disk = read_stored(path / RECORD, RunRecord)
+        self.record_is_damaged = self._on_disk is None and os.path.lexists(path / RECORD)
+        self.found = self._record_from_checkpoints() if self.record_is_damaged else self._on_disk
+        self.record = self.found.model_copy(deep=True) if self.found else RunRecord(learns={})
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
-        """For adding files to a folder, whatever run it holds, if any."""
-        folder = cls(path, {}, overwrite=True)
-        folder.record = folder._found.model_copy(deep=True) if folder._found else folder.record
-        return folder
+        return cls(path)
+
+    def _record_from_checkpoints(self) -> RunRecord | None:
+        paths = self.path.glob("checkpoint-*")
+        manifests = {path.name: saved for path in paths if (saved := read_stored(path / MANIFEST, Manifest))}
+        if not manifests:
+            return None
+        logger.warning("%s is damaged. The checkpoints say which run this is.", self.path / RECORD)
+        newest = max(manifests.values(), key=lambda saved: saved.history.step)
+        return RunRecord(run=newest.run, learns=newest.learns, entries=[*manifests, SAVED_RECIPE, TRAINER_LOG])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / LOCK).acquire(blocking=False)
-        except Timeout:
-            raise self._in_use() from None
-        except OSError as error:
-            raise RecipeError(
-                f"output_dir: {self.path} cannot be written ({error.strerror}).", "Choose another."
-            ) from error
-        with lock:
-            if read_stored(self.path / RECORD, RunRecord) != self._found:
-                raise self._in_use()
+        with _lock(self.path):
+            if read_stored(self.path / RECORD, RunRecord) != self._on_disk:
+                raise _in_use(self.path)
+            shutil.rmtree(self.path / STAGING, ignore_errors=True)  # a save that was killed may fill the disk
             yield
 
-    def _in_use(self) -> RecipeError:
-        return RecipeError(f"output_dir: another run is using {self.path}.", "Wait for it, or choose another folder.")
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Explains a write that the system refuses, whichever library made it."""
+        try:
+            yield
+        except Exception as error:
+            if not (reason := _refusal_in(error)):
+                raise
+            raise TrainingError(
+                f"output_dir: a file cannot be written in {self.path}: {reason}. What was saved before is whole.",
+                "Free some space, or check the disk and its permissions. The same command then resumes the run.",
+            ) from None
 
     def claim(self, keep: Collection[str]) -> None:
         """Makes the folder this run's, and removes all that we wrote in it but `keep`."""
-        self.record.entries = list(self._found.entries) if self._found else []
+        self.record.entries = list(self.found.entries) if self.found else []
         self._write_record()
         self.remove([name for name in self.record.entries if name not in keep])
 
@@ -96,13 +99,13 @@ class RunFolder:
     @contextmanager
     def staged(self) -> Iterator[Path]:
         """A folder whose entries each appear whole in the output folder when the block ends."""
-        staging = self._empty_staging()
-        try:
+        with self._staging() as staging:
             yield staging
             mode = staging.stat().st_mode & 0o666  # the umask's; safetensors writes private files
             for path in staging.rglob("*"):
                 if path.is_file():
-                    path.chmod(mode)
+                    with suppress(PermissionError):  # some network disks have no modes
+                        path.chmod(mode)
                 _sync(path)
             names = sorted(path.name for path in staging.iterdir())
             self.own(*names)
@@ -111,47 +114,116 @@ class RunFolder:
                     (self.path / name).rename(staging / f"{name}.replaced")
                 (staging / name).replace(self.path / name)
             _sync(self.path)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
 
     def remove(self, names: Iterable[str]) -> None:
-        staging, names = self._empty_staging(), list(names)
-        for name in names:
-            if Path(name).name == name != ".." and os.path.lexists(self.path / name):
+        names = list(names)
+        if not names:
+            return
+        with self._staging() as staging:
+            for name in filter(self._holds, names):
                 (self.path / name).rename(staging / name)  # so that no half-deleted checkpoint keeps its name
         self.record.entries = [name for name in self.record.entries if name not in names]
         self._write_record()
-        shutil.rmtree(staging)
 
-    def finish(self) -> None:
-        self.record.finished = True
+    def bytes_in(self, names: Iterable[str]) -> int:
+        entries = [self.path / name for name in filter(self._holds, names)]
+        files = [path for entry in entries for path in [entry, *entry.rglob("*")] if path.is_file()]
+        return sum(path.stat().st_size for path in files)
+
+    def finish(self, digests: dict[str, str]) -> None:
+        self.record.finished, self.record.digests = True, digests
         self._write_record()
 
-    def _empty_staging(self) -> Path:
-        shutil.rmtree(self.path / STAGING, ignore_errors=True)
-        (self.path / STAGING).mkdir()
-        return self.path / STAGING
+    def _holds(self, name: str) -> bool:
+        """A record that came from elsewhere must not reach outside the folder."""
+        is_plain = name not in ("", "..") and Path(name).name == name
+        return is_plain and os.path.lexists(self.path / name)
+
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
+        with self.writing():
+            (self.path / STAGING).mkdir(parents=True, exist_ok=True)
+            try:
+                yield self.path / STAGING
+            finally:
+                shutil.rmtree(self.path / STAGING, ignore_errors=True)
 
     def _set_aside(self, name: str) -> None:
         folder = self.path / SET_ASIDE
         if not folder.exists():
-            logger.warning("Files of another program that are in the way are moved to %s.", folder)
+            logger.warning("Files that are in the way, and not known to be this run's, are moved to %s.", folder)
             folder.mkdir()
         targets = (folder / (f"{name}.{copy}" if copy else name) for copy in count())
         (self.path / name).rename(next(target for target in targets if not os.path.lexists(target)))
 
     def _write_record(self) -> None:
-        if (self.path / RECORD).exists() and not read_stored(self.path / RECORD, RunRecord):
-            self._set_aside(RECORD)
-        draft = self.path / f".{RECORD}.draft"
-        draft.write_text(self.record.model_dump_json(indent=2), encoding="utf-8")
-        _sync(draft)
-        draft.replace(self.path / RECORD)
+        with self.writing():
+            draft = self.path / f".{RECORD}.draft"
+            draft.write_text(self.record.to_json(), encoding="utf-8")
+            _sync(draft)
+            if self.record_is_damaged:
+                self._set_aside(RECORD)
+                self.record_is_damaged = False
+            draft.replace(self.path / RECORD)
+
+
+def require_usable(path: Path) -> None:
+    """Finds a folder that cannot be written or is in use, before anything slow has begun. It creates nothing."""
+    _require_writable(path)
+    if os.path.lexists(path / LOCK):
+        with _lock(path):
+            pass
+
+
+def _require_writable(path: Path) -> None:
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError as error:
+        problem = f"output_dir: this locale's encoding, {error.encoding}, cannot spell {path}."
+        raise RecipeError(problem, "Set LC_ALL=C.UTF-8, or choose another name.") from None
+    nearest = next(place for place in [path, *path.absolute().parents] if os.path.lexists(place))
+    if not nearest.is_dir():
+        raise RecipeError(f"output_dir: {nearest} is not a folder.", "Choose another output_dir.")
+    if os.statvfs(nearest).f_flag & os.ST_RDONLY:
+        raise _unwritable(path, os.strerror(errno.EROFS))
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise _unwritable(path, f"this user may not write in {nearest}")
+
+
+def _refusal_in(error: Exception) -> str | None:
+    """The system's words for why it refused, such as "No space left on device"."""
+    found = _SYSTEM_ERROR.search(str(error))
+    return os.strerror(int(found[1])) if found else None
+
+
+@contextmanager
+def _lock(path: Path) -> Iterator[None]:
+    _require_writable(path)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path / LOCK).acquire(blocking=False)
+    except Timeout:
+        raise _in_use(path) from None
+    except OSError as error:
+        raise _unwritable(path, str(error.strerror)) from error
+    with lock:
+        yield
+
+
+def _in_use(path: Path) -> RecipeError:
+    return RecipeError(f"output_dir: another run is using {path}.", "Wait for it, or choose another folder.")
+
+
+def _unwritable(path: Path, reason: str) -> RecipeError:
+    return RecipeError(f"output_dir: {path} cannot be written ({reason}).", "Choose another output_dir.")
 
 
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network disks cannot sync a folder
+            raise
     finally:
         os.close(descriptor)

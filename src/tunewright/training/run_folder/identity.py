@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunewright.recipe import Recipe
-from tunewright.recipe.settings import SECRET_KEYS
+from tunewright.recipe import SECRET_KEYS, Recipe
 
 if TYPE_CHECKING:
     from tunewright.training.order import Order
@@ -39,4 +38,5 @@ def _whole_path(model: str) -> str:
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> str:
     keys = [key for key in before | now if before.get(key) != now.get(key) and key != "continues"]
-    return "; ".join("other data" if key == "data" else f"{key} was {before.get(key, 'the default')}" for key in keys)
+    other_data = "other data, or another template or cutoff_len"
+    return "; ".join(other_data if key == "data" else f"{key} was {before.get(key, 'the default')}" for key in keys)

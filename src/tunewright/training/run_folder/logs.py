@@ -1,19 +1,21 @@
-"""The logs that LLaMA-Factory's users and their scripts read."""
+"""The logs that LLaMA-Factory's users and their scripts follow while a run goes."""
 
 import json
 import logging
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from tunewright.recipe.settings import OutputSettings
-from tunewright.training.run_folder import History, RunFolder
+from tunewright.recipe import OutputSettings
+from tunewright.training.run_folder.folder import RunFolder
+from tunewright.training.run_folder.records import TRAINER_LOG, History
 
 logger = logging.getLogger(__name__)
 
-TRAINER_LOG, BOARD = "trainer_log.jsonl", "runs"
-NOT_METRICS = ("step", "elapsed_seconds")
-_RESPELLED = (*NOT_METRICS, "learning_rate", "num_input_tokens_seen")  # trainer_log.jsonl has its own names for these
+BOARD = "runs"
+_NOT_ON_THE_BOARD = ("step", "elapsed_seconds", "peak_memory_bytes")
+_RESPELLED = ("step", "elapsed_seconds", "learning_rate", "num_input_tokens_seen")  # in trainer_log.jsonl
 
 
 def clock(seconds: float) -> str:
@@ -21,27 +23,52 @@ def clock(seconds: float) -> str:
 
 
 class LiveLogs:
-    """`trainer_log.jsonl` and TensorBoard. Both restart from the history, so a resumed run repeats no step."""
+    """`trainer_log.jsonl` and TensorBoard. Both restart from the history, so a resumed run repeats no step.
+
+    A log that cannot be written never costs the run: the disk may have room again by the next checkpoint.
+    """
 
     def __init__(self, folder: RunFolder, settings: OutputSettings, history: History, steps: int) -> None:
         self._path, self._steps, self._board = folder.path / TRAINER_LOG, steps, None
+        self._is_behind = False
         folder.own(TRAINER_LOG)
-        self._path.write_text("".join(map(self._line, history.entries)), encoding="utf-8")
+        self._write(history.entries, "w")
         if "tensorboard" in settings.report_to:
             self._board = _open_board(folder, settings.logging_dir, history.step)
 
-    def add(self, entry: dict[str, Any], peak_bytes: int) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(self._line(entry | {"peak_memory_bytes": peak_bytes}))
+    def update(self, history: History) -> None:
+        """After one entry has been added."""
+        if self._is_behind:  # the file may end in half a line
+            self._write(history.entries, "w")
+        else:
+            self._write(history.entries[-1:], "a")
         if self._board:
-            for name in entry.keys() - NOT_METRICS:
-                tag = f"eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"train/{name}"
-                self._board.add_scalar(tag, entry[name], entry["step"])
-            self._board.flush()
+            self._draw(self._board, history.entries[-1])
 
     def close(self) -> None:
         if self._board:
-            self._board.close()
+            with suppress(OSError):
+                self._board.close()
+
+    def _write(self, entries: list[dict[str, Any]], mode: str) -> None:
+        try:
+            with self._path.open(mode, encoding="utf-8") as file:
+                file.writelines(map(self._line, entries))
+            self._is_behind = False
+        except OSError as error:
+            if not self._is_behind:
+                logger.warning("%s cannot be written: %s. It will catch up when it can.", self._path, error.strerror)
+            self._is_behind = True
+
+    def _draw(self, board: Any, entry: dict[str, Any]) -> None:
+        try:
+            for name in entry.keys() - _NOT_ON_THE_BOARD:
+                tag = f"eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"train/{name}"
+                board.add_scalar(tag, entry[name], entry["step"])
+            board.flush()
+        except OSError as error:
+            _give_up_the_board(error)
+            self._board = None
 
     def _line(self, entry: dict[str, Any]) -> str:
         step, elapsed, tokens = entry["step"], entry["elapsed_seconds"], entry["num_input_tokens_seen"]
@@ -69,4 +96,12 @@ def _open_board(folder: RunFolder, logging_dir: Path | None, step: int) -> Any:
         return None
     if logging_dir is None:
         folder.own(BOARD)
-    return SummaryWriter(logging_dir or folder.path / BOARD, purge_step=step + 1 if step else None)
+    try:
+        return SummaryWriter(logging_dir or folder.path / BOARD, purge_step=step + 1 if step else None)
+    except OSError as error:
+        _give_up_the_board(error)
+        return None
+
+
+def _give_up_the_board(error: OSError) -> None:
+    logger.warning("report_to: TensorBoard's file cannot be written (%s), so nothing more goes to it.", error.strerror)

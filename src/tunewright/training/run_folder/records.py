@@ -1,42 +1,20 @@
-"""The stored format."""
+"""The stored format. Every later release must read it, so a field is only ever added, with a default."""
 
 import json
 import uuid
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+import xxhash
+from pydantic import BaseModel, Field
 
 from tunewright.errors import RecipeError
 
 FORMAT_VERSION = 1
 RECORD, MANIFEST = "run.json", "checkpoint.json"
-
-
-class Stored(BaseModel):
-    format_version: int = FORMAT_VERSION
-
-
-StoredT = TypeVar("StoredT", bound=Stored)
-
-
-def read_stored(path: Path, kind: type[StoredT]) -> StoredT | None:
-    """None for a file that is absent, damaged or someone else's."""
-    try:
-        fields = json.loads(path.read_bytes())
-        if fields["format_version"] > FORMAT_VERSION:
-            raise RecipeError(f"{path} was written by a later Tunewright.", "Upgrade, or choose another output_dir.")
-        return kind.model_validate(fields)
-    except (OSError, ValueError, ValidationError, KeyError, TypeError):
-        return None
-
-
-class RunRecord(Stored):
-    run: str = Field(default_factory=lambda: uuid.uuid4().hex)
-    learns: dict[str, Any]  # all that decides the weights; runs that agree on it are the same run
-    samples_per_rank: int | None = None
-    finished: bool = False
-    entries: list[str] = []
+SAVED_RECIPE, TRAINER_LOG = "training_args.yaml", "trainer_log.jsonl"
 
 
 class History(BaseModel):
@@ -61,10 +39,77 @@ class History(BaseModel):
         return {name: value for entry in entries for name, value in entry.items() if name.startswith("eval_")}
 
 
+class Stored(BaseModel):
+    format_version: int = FORMAT_VERSION
+    digests: dict[str, str] = {}  # of the files of tensors that were saved with it
+
+    def to_json(self) -> str:
+        """With a checksum, as a damaged digit would still parse."""
+        fields = self.model_dump()
+        return json.dumps(fields | {"checksum": _checksum(fields)}, indent=2) + "\n"
+
+
+class RunRecord(Stored):
+    """run.json"""
+
+    run: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    learns: dict[str, Any]  # see identity.py; empty where only `eval` or `predict` has written
+    samples_per_rank: int | None = None
+    finished: bool = False
+    entries: list[str] = []  # the files and folders that are ours
+
+
 class Manifest(Stored):
+    """checkpoint.json"""
+
     run: str
     learns: dict[str, Any]
     history: History
     engine: str | None  # that wrote the optimizer's state, if any did
     ranks: int
-    sizes: dict[str, int]  # of the large files, so that a copy that was cut short is noticed
+    sizes: dict[str, int]  # of the files in `digests`, which the earliest checkpoints lack
+
+
+StoredT = TypeVar("StoredT", bound=Stored)
+
+
+def read_stored(path: Path, kind: type[StoredT]) -> StoredT | None:
+    """None for a file that is absent, damaged or someone else's."""
+    try:
+        fields = json.loads(path.read_bytes())
+        checksum = fields.pop("checksum", None)
+        if checksum is not None and checksum != _checksum(fields):
+            return None
+        if fields["format_version"] > FORMAT_VERSION:
+            raise RecipeError(f"{path} was written by a later Tunewright.", "Upgrade, or choose another output_dir.")
+        return kind.model_validate(fields)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def _checksum(fields: Mapping[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())
+
+
+def digests_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    names = sorted(names)
+    with ThreadPoolExecutor() as pool:  # one thread hashes more slowly than a fast disk reads
+        return dict(zip(names, pool.map(_digest, [folder / name for name in names]), strict=True))
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def first_damage(folder: Path, digests: Mapping[str, str]) -> str | None:
+    """Says which file is no longer as it was saved, if one is not."""
+    try:
+        found = digests_of(folder, digests)
+    except OSError as error:
+        return f"{Path(error.filename or folder).name} cannot be read ({error.strerror})"
+    changed = [name for name in digests if found[name] != digests[name]]
+    return f"{changed[0]} has been damaged or changed since it was saved" if changed else None

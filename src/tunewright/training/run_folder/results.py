@@ -11,6 +11,7 @@ from tunewright.training.run_folder.records import History
 if TYPE_CHECKING:
     from tunewright.training.order import Order
 
+ALL_RESULTS = "all_results.json"
 PLOTTED = ("loss", "accuracy", "rewards/accuracies", "rewards/chosen", "rewards/margins")
 
 
@@ -30,15 +31,22 @@ def write_state(folder: Path, history: History, order: "Order", best: Path | Non
     write_json(folder / "trainer_state.json", state)
 
 
+def read_results(folder: Path) -> dict[str, float]:
+    """Empty if the file is missing or damaged: each kind of result also has a file of its own."""
+    try:
+        return dict(json.loads((folder / ALL_RESULTS).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
 def add_results(folder: Path, kind: str, metrics: Mapping[str, float]) -> None:
     """Writes the results of a later command beside those that the folder already has."""
-    run = RunFolder.existing(folder)
+    run = RunFolder(folder)
     with run.locked(), run.staged() as staging:
-        earlier = folder / "all_results.json"
-        known = json.loads(earlier.read_bytes()) if earlier.name in run.record.entries and earlier.exists() else {}
+        known = read_results(folder) if ALL_RESULTS in run.record.entries else {}
         others = {name: value for name, value in known.items() if not name.startswith(f"{kind}_")}
         write_json(staging / f"{kind}_results.json", metrics)
-        write_json(staging / earlier.name, dict(sorted((others | dict(metrics)).items())))
+        write_json(staging / ALL_RESULTS, dict(sorted((others | dict(metrics)).items())))
 
 
 def write_results(folder: Path, results: Mapping[str, Mapping[str, float]]) -> None:
