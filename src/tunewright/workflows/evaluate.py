@@ -16,12 +16,14 @@ from tunewright.workflows.blueprint import working_device
 from tunewright.workflows.job import Job, untrained
 from tunewright.workflows.tuned_recipe import before_tuning
 
+_COMPUTE_KEYS = {"precision", "bf16", "fp16", "use_cpu", "micro_batch_tokens"}  # the others are about gradients
+
 
 def evaluate(recipe: Recipe) -> dict[str, float]:
     """The figures also go to `eval_results.json`, if the recipe has an output_dir."""
     if not (recipe.data.eval_dataset or recipe.data.val_size):
         raise RecipeError("There is no evaluation data.", "Give eval_dataset=NAME_OR_FILE.")
-    compute = ComputeSettings(**recipe.compute.model_dump(include={"precision", "bf16", "fp16", "use_cpu"}))
+    compute = ComputeSettings(**recipe.compute.model_dump(include=_COMPUTE_KEYS))
     frozen = recipe.model_copy(update={"compute": compute})
 
     job = Job(untrained(frozen), working_device(compute.use_cpu), ALONE)
