@@ -10,9 +10,10 @@ from tunewright.planning.summary import PlanSummary, gib
 
 
 def _count(number: int) -> str:
-    return next(
-        (f"{number / size:.3g}{unit}" for size, unit in ((1e9, "B"), (1e6, "M")) if number >= size), f"{number:,}"
-    )
+    for size, unit in (1e9, "B"), (1e6, "M"):
+        if number >= size:
+            return f"{number / size:.3g}{unit}"
+    return f"{number:,}"
 
 
 def _recomputation(summary: PlanSummary) -> str:
@@ -31,11 +32,13 @@ def _recomputation(summary: PlanSummary) -> str:
 def show_plan(console: Console, summary: PlanSummary) -> None:
     plan, memory = summary.plan, summary.plan.memory
     trained = f"{_count(memory.shape.trainable)} of {_count(memory.shape.parameters)} weights train"
+    cards = f"{memory.devices} x {memory.card.name}" if memory.devices > 1 else memory.card.name
+    route = f"{memory.route.value}, compiled" if plan.compiles else memory.route.value
     rows = {
         "Model": f"{summary.model}: {summary.method}, {trained}",
         "Steps": f"{summary.steps:,} of {summary.samples_per_step:,} samples, from {summary.samples:,} samples",
-        "Device": f"{memory.devices} x " * (memory.devices > 1) + f"{memory.card.name}, {memory.precision}",
-        "Batches": f"up to {plan.budget:,} tokens; {memory.route.value}" + ", compiled" * plan.compiles,
+        "Device": f"{cards}, {memory.precision}",
+        "Batches": f"up to {plan.budget:,} tokens; {route}",
         "Recompute": _recomputation(summary),
         "Memory": f"{gib(plan.peak.total)} at the peak, of {gib(plan.room)}",
     }
