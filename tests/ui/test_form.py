@@ -1,12 +1,13 @@
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunewright.errors import RecipeError
+from tunewright.errors import RecipeError, TunewrightError
 from tunewright.recipe import FIELDS, SECRET_KEYS, read_arguments, read_recipe
 from tunewright.recipe.documents import write_yaml
 from tunewright.ui import form
@@ -87,6 +88,47 @@ def test_a_fault_is_laid_at_its_field(workspace, values, keys):
     with pytest.raises(RecipeError) as refusal:
         form.checked(form.given(BASE | values), workspace)
     assert set(form.faults_by_key(str(refusal.value))) == keys
+
+
+def test_the_common_faults_of_a_form_are_told_in_chinese(workspace):
+    from tunewright.ui.words import Words
+
+    Path("private.txt").touch()
+    faulty = [
+        {"learning_rate": "fast", "lora_rank": "1.5", "use_dora": "{maybe}"},
+        {"lora_rank": "0", "warmup_ratio": "2", "adam_epsilon": "0", "lora_dropout": "1"},
+        {"model_name_or_path": ""},
+        {"dataset": "", "do_train": "true", "num_train_epochs": "0", "streaming": "true", "do_predict": "true"},
+        {"bf16": "true", "fp16": "true", "val_size": "1", "eval_dataset": "c"},
+        {"train_on_prompt": "true", "mask_history": "true", "adapter_name_or_path": "a", "finetuning_type": "full"},
+        {"quantization_bit": "4", "finetuning_type": "full", "precision": "fp8"},
+        {"eval_on_start": "true", "load_best_model_at_end": "true"},
+        {"output_dir": "elsewhere"},
+        {"dataset": "private.txt"},
+        *({form.OTHER: line} for line in ("lora_rnk=4", "lora_rank 4", "dataset=c", "hub_token=x")),
+    ]
+    attempts = [partial(lambda values: form.checked(form.given(BASE | values), workspace), each) for each in faulty]
+    attempts.append(partial(form.checked, {"model_name_or_path": "a"}, workspace, to_train=False))
+    attempts.append(partial(workspace.keep_upload, Path("a.exe")))
+    t, said = Words("zh"), []
+    for attempt in attempts:
+        with pytest.raises(TunewrightError) as refusal:
+            attempt()
+        said += t.fault(str(refusal.value)).splitlines()
+    assert [line for line in said if re.search(r"[a-z]+ [a-z]+ [a-z]+", line)] == []
+    assert {"use_dora 应为 true 或 false，而不是 '{maybe}'。", "lora_rank 不能小于 1，现在是 '0'。"} <= set(said)
+    assert "无法识别配置项 lora_rnk。是不是想写 lora_rank？" in said
+    assert t.fault("Something else.") == "Something else."
+
+
+def test_a_reward_models_predictions_are_shown_as_rewards():
+    from tunewright.ui.words import Words
+
+    rows = [{"chosen": 1.25, "rejected": -0.5}]
+    shown = Words("en").show.predictions(["predict_accuracy"], {"predict_accuracy": 1.0}, rows, "file")
+    cells = re.findall(r"<(?:th|p)>(.*?)</", shown.partition('class="answers"')[2])
+    assert cells == ["chosen", "rejected", "1.25", "-0.5"]
+    assert "Base model" not in shown
 
 
 def test_chinese_keeps_up_with_the_pages_and_falls_back_to_english():

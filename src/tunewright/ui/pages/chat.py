@@ -124,10 +124,7 @@ def chat_page(site: Site) -> None:
                 turn.answers = {side: turn.answers[side] + piece for side, piece in zip(sides, pieces, strict=True)}
                 yield gr.skip(), *drawn([*asked, Turn()])
         except TunewrightError as error:
-            yield (
-                text,
-                *drawn([*turns[:-1], Turn()], t.refusal(error) + t.show.marks(form.faults_by_key(str(error)), "chat")),
-            )
+            yield text, *drawn([*turns[:-1], Turn()], t.refusal(error) + t.marks(str(error), "chat"))
 
     on(tab.select, opened, [chosen, history], [chosen, *page])
     on(load.click, load_models, [chosen, with_base], page)

@@ -117,9 +117,8 @@ class SetupPage:
             return self._cleared() | training.opened(name)
 
         def edit(name: str) -> Values:
-            return self._fill(self.workspace.run(name).recipe_file, "output_dir") | {
-                self.site.tabs: gr.Tabs(selected="setup")
-            }
+            filled = self._fill(self.workspace.run(name).recipe_file, "output_dir")
+            return filled | {self.site.tabs: gr.Tabs(selected="setup")}
 
         on(self.start.click, start, self.inputs, [*self.notices, *training.openers], concurrency_limit=1)
         on(training.edit.click, edit, training.chosen, [*everything, self.site.tabs])
@@ -137,18 +136,18 @@ class SetupPage:
         return dict.fromkeys(self.notices, "")
 
     def _refused(self, error: TunewrightError | OSError) -> Values:
-        return {self.marks: self.t.show.marks(form.faults_by_key(str(error))), self.notice: self.t.refusal(error)}
+        return {self.marks: self.t.marks(str(error)), self.notice: self.t.refusal(error)}
 
     def _review(self, values: Values) -> tuple[str, str]:
         """While the user types, only what has been filled in can be wrong."""
         given: dict[str, Any] = {}
-        faults = {}
+        fault = ""
         try:
             given = self._given(values)
             form.checked({"model_name_or_path": "?", "dataset": "?"} | given, self.workspace)
         except TunewrightError as error:
-            faults = form.faults_by_key(str(error))
-        return self.t.show.marks(faults), self.t.show.code(form.command_line(given))
+            fault = str(error)
+        return self.t.marks(fault), self.t.show.code(form.command_line(given))
 
     def _offers(self) -> tuple[gr.Dropdown, gr.Dropdown]:
         used = [run.settings.get("model_name_or_path") for run in self.workspace.runs()[:10]]
@@ -193,7 +192,7 @@ class SetupPage:
         if printed:
             yield draw(printed, said)
         else:
-            yield {self.marks: self.t.show.marks(form.faults_by_key(said.message)), panel: self.t.failure(said)}
+            yield {self.marks: self.t.marks(said.message), panel: self.t.failure(said)}
 
     def _preview(self, values: Values) -> Iterator[Values]:
         yield from self._ask(

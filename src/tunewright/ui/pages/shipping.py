@@ -38,8 +38,12 @@ def evaluate_page(site: Site) -> None:
         keys = "max_new_tokens", "do_sample", "temperature"
         return {"eval_dataset": data} | {key: site.setting(key, page="predict") for key in keys}
 
+    def flags(run: Run) -> list[str]:
+        """The model that a reward model began as gives no rewards to compare with."""
+        return [] if run.settings.get("stage") == "rm" else ["--compare"]
+
     with gr.Tab(t("Evaluate")) as tab:
-        _command_page(site, tab, t("Predict and score"), ["predict", "--compare"], fields, result)
+        _command_page(site, tab, t("Predict and score"), "predict", fields, result, flags)
 
 
 def export_page(site: Site) -> None:
@@ -55,18 +59,19 @@ def export_page(site: Site) -> None:
         return {key: site.setting(key, "", hints.get(key, ""), "export") for key in SECTIONS["export"].model_fields}
 
     with gr.Tab(t("Export")) as tab:
-        _command_page(site, tab, t("Export the model"), ["export"], fields, result)
+        _command_page(site, tab, t("Export the model"), "export", fields, result)
 
 
 def _command_page(
     site: Site,
     tab: gr.Tab,
     action: str,
-    words: list[str],
+    command: str,
     make_fields: Callable[[], dict[str, Any]],
     result: Callable[[Run, Job], str],
+    flags: Callable[[Run], list[str]] = lambda _: [],
 ) -> None:
-    t, workspace, (command, *flags) = site.t, site.workspace, words
+    t, workspace = site.t, site.workspace
     with gr.Row(elem_classes="sidebar"):
         with gr.Column(elem_classes="card"):
             chosen = gr.Dropdown([], label=t("Run"), filterable=False, elem_id=f"{command}-run")
@@ -96,10 +101,11 @@ def _command_page(
                 given["dataset_dir"] = str(workspace.data_dir)
             places = {"model_name_or_path": name, "dataset": "?", "dataset_dir": workspace.data_dir}
             form.checked(places | given, workspace, to_train=False)
-            if not (job := Job(run.path, command)).shell:
-                job.start(str(run.path), *flags, *form.flags(given))
+            job = Job(run.path, command)
+            if not job.shell:
+                job.start(str(run.path), *flags(run), *form.flags(given))
         except (TunewrightError, OSError) as error:
-            return t.refusal(error) + t.show.marks(form.faults_by_key(str(error)), command)
+            return t.refusal(error) + t.marks(str(error), command)
         return ""
 
     site.live(tab, draw, [chosen], [panel, start, stop])
