@@ -82,6 +82,8 @@ def _attempt(job: Job, bench: Bench, contender: str) -> Figures:
         figures = job.measure(bench, contender)
     except Failure as failure:
         figures = {"failure": str(failure)}
+    except (OSError, KeyError, ValueError) as error:
+        figures = {"failure": f"left no readable results: {error!r}"}
     print(f"{bench.row}, {contender}: {figures.get('failure') or job.columns[0].cell(figures)}", file=sys.stderr)
     return figures
 

@@ -107,8 +107,15 @@ def unsloth(recipe: dict, report: Path) -> None:
         config = DPOConfig(**settings, beta=recipe["pref_beta"])
         trainer = DPOTrainer(**parts, args=config, train_dataset=Dataset.from_list(pairs))
     elif "freeze_vision_tower" in recipe:
-        turns = {"instruction_part": "<|im_start|>user\n", "response_part": "<|im_start|>assistant\n"}
-        collator = UnslothVisionDataCollator(model, processor, resize="max", train_on_responses_only=True, **turns)
+        collator = UnslothVisionDataCollator(
+            model,
+            processor,
+            resize="max",  # leaves the picture's size to the processor, as the other trainers do
+            train_on_responses_only=True,
+            instruction_part="<|im_start|>user\n",
+            response_part="<|im_start|>assistant\n",
+            padding_free=not settings["gradient_checkpointing"],  # for the tuned run
+        )
         config = SFTConfig(**settings, remove_unused_columns=False, dataset_kwargs={"skip_prepare_dataset": True})
         chats = [_picture_chat(row) for row in json.loads((data / "train.json").read_bytes())]
         trainer = SFTTrainer(**parts, args=config, train_dataset=chats, data_collator=collator)
@@ -137,10 +144,12 @@ def _unsloth_model(recipe: dict) -> tuple[Any, Any]:
         use_gradient_checkpointing=recomputation,
     )
     if not full:
-        rank, tower = recipe["lora_rank"], {"finetune_vision_layers": not recipe["freeze_vision_tower"]} if sees else {}
-        model = loader.get_peft_model(
-            model, r=rank, lora_alpha=2 * rank, use_gradient_checkpointing=recomputation, **tower
-        )
+        adapter = {"r": recipe["lora_rank"], "lora_alpha": 2 * recipe["lora_rank"]}
+        if sees:
+            adapter["finetune_vision_layers"] = not recipe["freeze_vision_tower"]
+        if recomputation is True:
+            adapter["checkpoint_skip_layers"] = "auto"  # after step 1, it stops recomputing as many layers as fit
+        model = loader.get_peft_model(model, use_gradient_checkpointing=recomputation, **adapter)
     return model, processor
 
 

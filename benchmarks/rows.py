@@ -31,8 +31,12 @@ CHECKPOINT = {"save_strategy": "epoch"}
 # How peers are tuned.
 KEPT = {"disable_gradient_checkpointing": True}
 RECOMPUTED = {"gradient_checkpointing": True}
+# On a CPU, LLaMA-Factory's plain attention beats torch's fused one by a fifth on short samples, and loses from 800 tokens.
+# Larger batches, grouping by length and neat_packing gain nothing there, and pure_bf16 is refused. Its plain `packing`
+# restarts positions while samples still see each other, which ruins a pretrained model's loss.
+SHORT_ON_CPU = KEPT | {"flash_attn": "disabled"}
 LIGER = {"enable_liger_kernel": True}
-PACKED = KEPT | {"packing": True, "disable_shuffling": False}
+PACKING = {"packing": True, "disable_shuffling": False}
 AS_WRITTEN = {"tunewright": {}, "llamafactory": {}}
 
 
@@ -50,7 +54,7 @@ def on_gpu(minutes: float, steps: int, settings: dict, tuning: dict, **more: Any
     return Training(minutes=minutes, steps=steps, settings=settings, **defaults | more)
 
 
-def on_cpu(minutes: float, steps: int, settings: dict, tuning: dict = KEPT, **more: Any) -> Training:
+def on_cpu(minutes: float, steps: int, settings: dict, tuning: dict = SHORT_ON_CPU, **more: Any) -> Training:
     contenders = {"tunewright": {}, "tunewright:compiled": COMPILED, "llamafactory": {}, "llamafactory:tuned": tuning}
     defaults: dict[str, Any] = {"contenders": contenders, "optional": ("tunewright:compiled",)}
     return Training(minutes=minutes, steps=steps, settings=settings, **defaults | more)
@@ -73,7 +77,7 @@ def memory(minutes: float, jobs: dict[str, dict], optional: tuple[str, ...] = ()
     )
 
 
-PACKS = PACKED | batch(4, 1)  # four rows of cutoff_len in a step
+PACKS = KEPT | PACKING | batch(4, 1)  # four rows of cutoff_len in a step
 USUAL = "2x the faster peer as written, and never behind its tuned run"
 BEST = "1.2x the best peer, tuned or not"
 NO_TARGET = "none"
@@ -92,7 +96,7 @@ ROWS = {
         "Short chat, LoRA, batch 8 x 2",
         f"On a card, 1.3x tuned Unsloth. On a CPU, {USUAL}",
         gpu=on_gpu(8, 40, batch(8, 2), PACKS),
-        cpu=on_cpu(2.5, 2, batch(8, 2), KEPT | batch(1, 16)),
+        cpu=on_cpu(2.5, 2, batch(8, 2), SHORT_ON_CPU | batch(1, 16)),
     ),
     "chat-0.5b": Row(
         "Short chat, LoRA, Qwen2-0.5B's shape",
@@ -109,26 +113,28 @@ ROWS = {
     "full": Row(
         "Short chat, every weight trained. On a card in pure bf16, as 7B with fp32 copies needs 122 GB",
         BEST,
-        gpu=on_gpu(9, 24, batch(8, 2) | FULL | {"pure_bf16": True}, PACKED | batch(1, 2), optional=("llamafactory",)),
+        gpu=on_gpu(
+            9, 24, batch(8, 2) | FULL | {"pure_bf16": True}, KEPT | PACKING | batch(1, 2), optional=("llamafactory",)
+        ),
         cpu=on_cpu(1.5, 3, batch(1, 8) | FULL),
     ),
     "tools": Row(
         "Chinese conversations with tool calls, LoRA",
         USUAL,
-        gpu=on_gpu(8, 16, batch(2, 4) | {"cutoff_len": 4096}, PACKED | batch(2, 1), corpus=corpora.tool_calls),
-        cpu=on_cpu(2, 3, batch(1, 2) | {"cutoff_len": 4096}, corpus=corpora.tool_calls),
+        gpu=on_gpu(8, 19, batch(2, 4), PACKS, corpus=corpora.tool_calls),
+        cpu=on_cpu(1.5, 3, batch(1, 2), KEPT, corpus=corpora.tool_calls),
     ),
     "system": Row(
         "Short chat behind a shared system prompt of 600 tokens, LoRA",
         f"On a card, 3.5x tuned Unsloth. On a CPU, {USUAL}",
         gpu=on_gpu(8, 12, batch(8, 2), PACKS, corpus=corpora.system_prompt),
-        cpu=on_cpu(2, 2, batch(1, 4), corpus=corpora.system_prompt),
+        cpu=on_cpu(2, 2, batch(1, 4), KEPT, corpus=corpora.system_prompt),
     ),
     "8k": Row(
         "Samples of 8,192 tokens, LoRA",
         BEST,
         gpu=on_gpu(7, 12, context(8192), KEPT, corpus=corpora.documents),
-        cpu=on_cpu(4, 1, context(8192), corpus=corpora.documents),
+        cpu=on_cpu(4, 1, context(8192), KEPT, corpus=corpora.documents),
     ),
     "32k": Row(
         "Samples of 32,768 tokens, LoRA. Every contender has to recompute",
@@ -147,7 +153,7 @@ ROWS = {
             model="qwen2-vl-7b",
             optional=("llamafactory:tuned",),
         ),
-        cpu=on_cpu(1.5, 3, batch(1, 4) | IMAGES, corpus=corpora.photos, model="qwen2-vl-100m"),
+        cpu=on_cpu(1.5, 3, batch(1, 4) | IMAGES, KEPT, corpus=corpora.photos, model="qwen2-vl-100m"),
     ),
     "dpo": Row(
         "Preference pairs, LoRA, with the reference model's work",
@@ -180,7 +186,9 @@ ROWS = {
     "24gb": Row(
         "chat-8x2 with all but 24 GiB of the card held by another process",
         "1.5x Unsloth as written",
-        gpu=on_gpu(6, 40, batch(8, 2), PACKED | batch(1, 2), cap_gib=24, optional=("llamafactory:tuned",)),
+        gpu=on_gpu(
+            6, 40, batch(8, 2), RECOMPUTED | PACKING | batch(2, 1), cap_gib=24, optional=("llamafactory:tuned",)
+        ),
     ),
     "24gb-context": Row(
         "The longest sample that trains in 24 GiB, LoRA",

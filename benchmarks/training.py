@@ -15,6 +15,7 @@ from benchmarks.peer import NO_LABEL
 RATE = Column("tokens_per_second", "Tokens/s", "{:,.0f}", more_is_better=True)
 FIRST_STEP = Column("first_step_seconds", "Launch to first step", "{:.1f} s")
 SAVING = Column("saving_seconds", "Saving", "{:.2f} s")  # from the last step's end to the last file written
+TOKENS = Column("tokens", "Tokens", "{:,}")  # as each trainer counts them, which shows that none dropped any
 LOSS = Column("loss_matches", "Loss matches", "{}")
 # A contender that changes one of these takes other samples in each step.
 REGROUPING = {"packing", "neat_packing", "disable_shuffling"}
@@ -32,7 +33,7 @@ class Training(Job):
 
     @property
     def columns(self) -> tuple[Column, ...]:
-        return tuple(dict.fromkeys([self.headline, RATE, PEAK, FIRST_STEP, FINISH, SAVING, LOSS]))
+        return tuple(dict.fromkeys([self.headline, RATE, PEAK, FIRST_STEP, FINISH, SAVING, TOKENS, LOSS]))
 
     @property
     def samples_per_step(self) -> int:
@@ -66,14 +67,16 @@ class Training(Job):
         finally:
             shutil.rmtree(run, ignore_errors=True)  # a full model is large
         steps = [Step(**step) for step in record["steps"]]
+        tokens = sum(step.tokens for step in steps)
         # Tunewright runs DPO's reference model before the first step. The peers run it inside each one.
-        before = record.get("reference_seconds", 0) / sum(step.tokens for step in steps)
+        before = record.get("reference_seconds", 0) / tokens
         return {
             RATE.key: 1 / (1 / steady_rate(record["started"], steps) + before),
             PEAK.key: (record["card_bytes"] if bench.gpu else finished.peak_bytes) / GIB,
             FIRST_STEP.key: steps[0].end - finished.launched,
             FINISH.key: finished.seconds,
             SAVING.key: written - steps[-1].end,
+            TOKENS.key: tokens,
             "steps": [step._replace(end=step.end - finished.launched) for step in steps],
             "results": record.get("results", {}),
         }

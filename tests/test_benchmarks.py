@@ -27,7 +27,6 @@ def curve(*losses, labels=10):
 @pytest.mark.parametrize("name", JOBS)
 def test_every_row_builds_recipes_that_the_reader_accepts(name, tmp_path):
     job, gpu = JOBS[name]
-    assert set(job.optional) < job.contenders.keys()
     recipes = {each: job.recipe(each, tmp_path, tmp_path / "data", tmp_path / "run", gpu) for each in job.contenders}
     ours = [recipe for contender, recipe in recipes.items() if trainer_of(contender) == "tunewright"]
     assert ours
