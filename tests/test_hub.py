@@ -14,6 +14,7 @@ import pytest
 
 from tunewright.errors import RecipeError
 from tunewright.hub import adapter_folder, model_folder
+from tunewright.hub.question import Question
 from tunewright.recipe import ModelSettings
 
 SMALL = {"config.json": "{}", "tokenizer.json": "{}", "tokenizer_config.json": "{}", "chat_template.jinja": "x"}
@@ -84,12 +85,14 @@ class Hub(BaseHTTPRequestHandler):
 CLIENT = """
 import json, sys
 from tunewright.errors import RecipeError
-from tunewright.hub import adapter_folder, model_folder
+from tunewright.hub import adapter_folder, look_ahead, model_folder
 from tunewright.recipe import ModelSettings
 
 for name, need, keys in json.loads(sys.argv[1]):
     settings = ModelSettings(model_name_or_path=name, **keys)
     try:
+        if need != "adapter":
+            look_ahead(settings)
         weights = need == "weights"
         print(adapter_folder(name, settings) if need == "adapter" else model_folder(settings, weights=weights))
     except RecipeError as error:
@@ -250,3 +253,12 @@ def test_a_missing_folder_is_not_looked_for_on_a_hub(name):
         model_folder(settings, weights=False)
     with pytest.raises(RecipeError, match=r"^adapter_name_or_path: there is no folder"):
         adapter_folder(name, settings)
+
+
+def test_a_question_is_asked_at_once_and_may_be_answered_after_a_wait_has_ended():
+    asked, released = threading.Event(), threading.Event()
+    question = Question(lambda: (asked.set(), released.wait(30), "answer")[-1])
+    assert asked.wait(30)
+    assert isinstance(question.answer(0), TimeoutError)
+    released.set()
+    assert question.answer(30) == "answer"

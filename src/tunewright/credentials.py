@@ -14,6 +14,8 @@ _FORMS = tuple(
         r"()(?:hf_[A-Za-z0-9]{20,}|\b(?:sk-|ghp_|wandb_v1_)[\w-]{20,}|\bms-[0-9a-f-]{20,})",
         r"(://)[^/\s]+(?=@)",
         rf"""(?i)((?:{_NAMES})["']?\s?[=:]\s?["']?|bearer |(?<!\S)--[\w-]{{0,30}}(?:{_NAMES}) )[\w.+/%:=-]{{8,}}""",
+        # A key and its value that a slip has run together, or that a list of arguments has parted.
+        r"""(?i)((?:(?:hub|auth)_token|api_key|_secret|wandb login)[\s"',]{0,4})(?=[\w-]{0,40}\d)[\w-]{16,}""",
     )
 )
 

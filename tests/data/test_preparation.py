@@ -1,11 +1,13 @@
 import json
 import sys
+import threading
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 
 from tests.data.rig import pairs
+from tunewright.data.sources import remote
 from tunewright.errors import DataError, RecipeError
 
 
@@ -176,6 +178,32 @@ def test_a_hub_repository_is_read_by_folder_and_split(rig, streaming):
     rig.register(mine={"hf_hub_url": str(rig.folder / "repository"), "folder": "en", "split": "test"})
     prepared = rig.prepare("mine", streaming=streaming, max_steps=1, cache_dir=str(rig.folder / "downloads"))
     assert rig.answers(prepared.train) == ["test0", "test1"]
+
+
+def test_hub_data_is_loaded_again_only_for_a_new_commit_and_a_silent_hub_is_not_waited_for(rig, monkeypatch):
+    import huggingface_hub
+
+    hub, released = SimpleNamespace(sha="first", stalled=False, loads=0), threading.Event()
+
+    def load_dataset(*_, **__):
+        hub.loads += 1
+        return pairs(1, hub.sha)
+
+    def dataset_info(*_, **__):
+        return released.wait(60) if hub.stalled else hub
+
+    def answers():
+        return rig.answers(rig.prepare("team/rows", dataset_dir="ONLINE").train), hub.loads
+
+    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
+    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", dataset_info)
+    assert answers() == answers() == (["first0"], 1)
+    hub.sha = "second"
+    assert answers() == (["second0"], 2)
+    hub.stalled = True
+    monkeypatch.setattr(remote, "WAIT_WITH_CACHE", 0.01)
+    assert answers() == (["second0"], 2)
+    released.set()
 
 
 def test_the_modelscope_switch_chooses_among_hubs(rig, monkeypatch):

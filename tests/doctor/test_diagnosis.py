@@ -248,3 +248,17 @@ def test_json_is_valid_on_a_narrow_terminal():
     (finding,) = json.loads(shown(show_json, read(OOM, "zh")))["findings"]
     assert finding["evidence"] == [OOM.splitlines()[-1]]
     assert "显存不足" in finding["cause"] and finding["remedy"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "gbk"])
+def test_colour_codes_do_not_hide_the_encoding(encoding):
+    log = "\x1b[32m正在加载\x1b[0m\n" * 20 + crash("运行时错误：显存不足")
+    assert read(log, encoding=encoding).findings[0].evidence == ("运行时错误：显存不足",)
+
+
+def test_any_damage_to_a_log_still_gives_a_verdict():
+    draw, whole = random.Random(0), (STEP + crash("运行时错误：显存不足") + OOM).encode()
+    for _ in range(300):
+        at = draw.randrange(len(whole))
+        log = whole[:at] + draw.randbytes(draw.randint(1, 4)) + whole[at + draw.randrange(9) :]
+        assert diagnose(io.BytesIO(log)).findings, log

@@ -152,3 +152,8 @@ def test_errors_never_quote_a_secret(lines):
     with pytest.raises(RecipeError) as caught:
         read_file(f"model_name_or_path: m\nstage: nothing\n{lines}\n")
     assert "SECRET" not in str(caught.value)
+
+
+@pytest.mark.parametrize("values", [{"output_dir": "\udcc4\udca3"}, {"deepspeed": {"aio": {"path": ["\ud800"]}}}])
+def test_half_a_character_is_refused_before_it_could_fail_a_save(fault, values):
+    assert "holds half of a character, or bytes that are not UTF-8" in fault(**values)

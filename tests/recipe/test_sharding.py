@@ -1,8 +1,10 @@
 import json
+import random
 from pathlib import Path
 
 import pytest
 
+from tunewright.errors import RecipeError
 from tunewright.recipe import read_recipe
 
 CPU = {"device": "cpu", "pin_memory": True}
@@ -145,3 +147,21 @@ def test_fsdp(read, keys, meant):
 def test_fsdp_faults(fault):
     assert "Did you mean full_shard" in fault(fsdp="ful_shard")
     assert "both say how to shard" in fault(fsdp=True, deepspeed="ds.json")
+
+
+def test_any_value_anywhere_in_a_deepspeed_file_is_read_or_explained(read):
+    draw, explained = random.Random(0), 0
+    names = ["stage", "stage.x", "offload_param", "device", "params", "type", "betas", "enabled", "loss_scale"]
+    sections = ["zero_optimization", "optimizer", "scheduler", "fp16", "train_batch_size", "aio"]
+
+    def value(depth):
+        if depth < 2 and draw.random() < 0.6:
+            return {name: value(depth + 1) for name in draw.sample(names, 3)}
+        return draw.choice([None, True, 0, 3, 1.5, "auto", "nvme", "WarmupLR", "9" * 5000, [], [1, "x"]])
+
+    for _ in range(300):
+        try:
+            read(deepspeed={name: value(0) for name in draw.sample(sections, 2)}, engine="deepspeed").resolved()
+        except RecipeError:
+            explained += 1
+    assert 0 < explained < 300

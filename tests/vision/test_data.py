@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import random
+import shutil
 import subprocess
 import sys
 
@@ -292,3 +293,21 @@ def test_a_missing_extra_is_named_and_text_needs_none(job, prepare, monkeypatch)
 def test_the_data_package_imports_no_decoder():
     check = "import sys, tunewright.data; assert not {'PIL', 'av', 'torchvision', 'torch'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", check], check=True, env=os.environ)
+
+
+def test_every_path_may_hold_spaces_and_chinese(seeing_model, job, prepare, tmp_path, monkeypatch):
+    plain = prepare(job(rows=[chat("<image>", "A", images=["a.png"])])).train[0][0]
+    home = tmp_path / "我的 项目 [1]"
+    shutil.copytree(seeing_model("qwen2_vl"), home / "模型 甲")
+    (home / "数据 集").mkdir()
+    shutil.copy(tmp_path / "a.png", home / "数据 集" / "图 片.png")
+    seeing.write_rows(home / "数据 集" / "问 答.jsonl", [chat("<image>", "A", images=["图 片.png"])])
+    (home / "数据 集" / "dataset_info.json").write_text('{"问答 一": {"file_name": "问 答.jsonl"}}', encoding="gbk")
+    lines = ["model_name_or_path: 模型 甲", "dataset: 问答 一", "dataset_dir: 数据 集", "tokenized_path: 词 元"]
+    (home / "配 方.yaml").write_text("\n".join(lines), encoding="utf-8")
+    monkeypatch.chdir(home)
+    monkeypatch.setenv("TUNEWRIGHT_CACHE", str(home / "缓 存"))
+    for _ in ("tokenized", "read back"):
+        [[sequence]] = prepare("配 方.yaml").train
+        assert sequence.ids.tolist() == plain.ids.tolist()
+        assert sequence.media[0].medium.files == (str(home / "数据 集" / "图 片.png"),)

@@ -90,7 +90,7 @@ class Loader:
         """Where a relative path is tried, in order."""
         place = Path(entry.location)
         beside = [place if place.is_dir() else place.parent] if entry.origin == "file" else []
-        datasets = Path(self.data.dataset_dir).expanduser()
+        datasets = Path(self.data.dataset_dir)
         first = [datasets] if entry.registered else []
         if self.data.media_dir:
             first = [Path(self.data.media_dir)]

@@ -26,7 +26,7 @@ class Repository(ABC):
         self.key, self.name, self.revision, self.settings = key, name, revision, settings
         secret = getattr(settings, self.token_key)
         self.token = secret.get_secret_value().strip() if secret else None
-        self.cache_dir = settings.cache_dir and settings.cache_dir.expanduser()
+        self.cache_dir = settings.cache_dir
         self._question: Question[list[str]] | None = None
         self._listing: list[str] | Exception = []
 

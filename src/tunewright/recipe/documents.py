@@ -20,6 +20,7 @@ from tunewright.recipe.section import expand_home
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 5_000
 MAX_DEPTH = 16
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Most telling first: a page that mangled the colons has usually mangled the headings too.
 _PASTE_FAULTS = (
@@ -43,8 +44,10 @@ def read_document(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     try:
         with Path(expand_home(path)).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise RecipeError(f"Cannot read {path}: {error.strerror}.", "Paths start from the working folder.") from None
+    except (OSError, ValueError) as error:  # the second for a NUL in the path
+        raise RecipeError(
+            f"Cannot read {path}: {getattr(error, 'strerror', error)}.", "Paths start from the working folder."
+        ) from None
     if len(content) > MAX_BYTES:
         raise RecipeError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB for settings.", "Is it a data file?")
     try:
@@ -80,14 +83,21 @@ def as_mapping(value: Any, key: str) -> dict[str, Any]:
 
 def check_limits(document: Any, source: str) -> None:
     """Measures `document` as it would be with every alias written out, and stops at the first limit passed."""
-    pending, values, characters = [(document, 0)], 0, 0
+    pending, values, characters = [("", document, 0)], 0, 0
     while pending:
-        value, depth = pending.pop()
+        key, value, depth = pending.pop()
         values += 1
         if isinstance(value, str):
             characters += len(value)
-        elif isinstance(value, Mapping | list | tuple):
-            pending += [(child, depth + 1) for child in (value.values() if isinstance(value, Mapping) else value)]
+        elif isinstance(value, Mapping):
+            pending += [(str(name), child, depth + 1) for name, child in value.items()]
+        elif isinstance(value, list | tuple):
+            pending += [(key, child, depth + 1) for child in value]
+        if _SURROGATE.search(key) or (isinstance(value, str) and _SURROGATE.search(value)):
+            raise RecipeError(
+                f"{source}: {key[:80]!a} holds half of a character, or bytes that are not UTF-8.",
+                "Type it again. If it is a file's name, as from an archive made on Windows, rename the file.",
+            )
         if depth > MAX_DEPTH or values > MAX_VALUES or characters > MAX_BYTES:
             raise _too_large(source)
 

@@ -1,7 +1,7 @@
 """Reads DeepSpeed files and `fsdp` keys into `sharding`, `offload` and the training values that they state."""
 
 import os
-from functools import reduce
+import re
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,8 @@ STOCK_FILES = {
     "deepspeed_config_s3.json": ("zero3", "all"),
 }
 _STAGES = {"0": "none", "1": "zero2", "2": "zero2", "3": "zero3"}
-# What moves, its switch in old files, our name for it, and the stages that can.
 _LOSS_SCALE_KEYS = ("loss_scale", "initial_scale_power", "loss_scale_window")
+# What moves, its switch in old files, our name for it, and the stages that can.
 _OFFLOADS = (("optimizer", "cpu_offload", "optimizer", "123"), ("param", "cpu_offload_param", "all", "3"))
 _STATED_KEYS = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -99,31 +99,24 @@ def _read_deepspeed(draft: Draft, source: Any) -> None:
         draft.refuse("deepspeed", source, "no such file; correct the path, or set sharding and offload instead")
 
 
-def _stated(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Values by dotted path. "auto" means the recipe's value, which is also what a missing entry gets."""
+def _stated(config: dict[str, Any]) -> dict[str, Any]:
+    """Without "auto", which means the recipe's value, and so is also what a missing entry gets."""
+    inner = {name: _stated(value) if isinstance(value, dict) else value for name, value in config.items()}
+    return {name: value for name, value in inner.items() if value not in ("auto", None, {})}
+
+
+def _by_dotted_path(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in config.items():
-        if isinstance(value, dict):
-            flat |= _stated(value, f"{prefix}{name}.")
-        elif value not in ("auto", None):
-            flat[f"{prefix}{name}"] = value
+        flat |= _by_dotted_path(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
     return flat
-
-
-def _nested(stated: dict[str, Any], sections: tuple[str, ...]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for *parents, name in (path.split(".") for path in stated):
-        if (parents or [name])[0] in sections:
-            reduce(lambda level, parent: level.setdefault(parent, {}), parents, nested)[name] = stated[
-                ".".join([*parents, name])
-            ]
-    return nested
 
 
 class _DeepSpeedFile:
     def __init__(self, draft: Draft, config: dict[str, Any]) -> None:
         self.draft = draft
-        self.stated = _stated(config)
+        self.config = _stated(config)
+        self.stated = _by_dotted_path(self.config)
         self.refused: list[str] = []
 
     def read(self) -> list[str]:
@@ -171,11 +164,9 @@ class _DeepSpeedFile:
             if to_disk and not same(self.draft.values.setdefault("engine", "deepspeed"), "deepspeed"):
                 self.refused.append(f"its offload_{part} goes to {shown(device)}, which needs engine: deepspeed")
             offload = level
-        if (
-            same(self.draft.values.get("engine"), "deepspeed")
-            and not {"sharding", "offload"} & self.draft.values.keys()
-        ):
-            self.draft.values["deepspeed_options"] = _nested(self.stated, _ENGINE_SECTIONS)
+        values = self.draft.values
+        if same(values.get("engine"), "deepspeed") and "sharding" not in values and "offload" not in values:
+            values["deepspeed_options"] = {name: part for name, part in self.config.items() if name in _ENGINE_SECTIONS}
         _fill(self.draft, _STAGES[stage], offload)
 
     def _loss_scale(self) -> None:
@@ -233,7 +224,7 @@ class _DeepSpeedFile:
             return
         batch = self.draft.peek("per_device_train_batch_size", int, FIELDS["per_device_train_batch_size"].default)
         per_device = batch * self.draft.peek("gradient_accumulation_steps", int, 1)
-        if not str(total).isdecimal() or per_device < 1 or int(total) % per_device:
+        if not re.fullmatch("[0-9]{1,9}", str(total)) or per_device < 1 or int(total) % per_device:
             self.refused.append(f'its train_batch_size is no multiple of {per_device} samples a device; make it "auto"')
         else:
             self.draft.notes.append(
@@ -244,8 +235,8 @@ class _DeepSpeedFile:
 
 def _read_fsdp(draft: Draft, fsdp: Any, config: dict[str, Any]) -> None:
     config = {str(key).removeprefix("fsdp_"): value for key, value in config.items()}
-    words = " ".join(map(str, fsdp)) if isinstance(fsdp, list | tuple) else "" if as_switch(fsdp) else str(fsdp)
-    options = words.lower().replace(",", " ").split()
+    words = " ".join(map(str, fsdp)) if isinstance(fsdp, list | tuple) else str(fsdp)
+    options = [] if as_switch(fsdp) else words.lower().replace(",", " ").split()
     known = (*_FSDP_STRATEGIES, "offload", "auto_wrap")
     for option in options:
         if option not in known:

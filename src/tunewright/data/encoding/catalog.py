@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from tunewright.errors import RecipeError
+from tunewright.recipe.section import expand_home
 
 FOLDER = Path(__file__).parent / "templates"
 
@@ -62,7 +63,7 @@ def template_source(name: str | None) -> str | None:
         return NAMED_TEMPLATES[name].source()
     if name.endswith(".jinja"):
         try:
-            return Path(name).expanduser().read_text(encoding="utf-8-sig")
+            return Path(expand_home(name)).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise RecipeError(f"template: cannot read {name}: {error}", "Give the path of a UTF-8 file.") from error
     other_names = template_part("other_names.txt").split()

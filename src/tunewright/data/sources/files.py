@@ -23,6 +23,8 @@ def data_files(path: Path) -> list[Path]:
     if not path.is_dir():
         if path.suffix.lower() not in SUFFIXES:
             raise DataError(f"{path} is not a type of file that can be read.", f"Save it as one of {types}.")
+        if not path.is_file():  # it is read twice: for its hash, and for its rows
+            raise DataError(f"{path} is a pipe or a device.", "Save its rows in a file.")
         return [path]
     files = [
         file
@@ -86,9 +88,9 @@ def _arrow_records(path: Path) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet as pq
 
     try:
-        with pa.OSFile(str(path)) as file:
+        with pa.OSFile(bytes(path)) as file:
             if path.suffix.lower() == ".parquet":
-                batches = pq.ParquetFile(file).iter_batches(batch_size=256, use_threads=False)
+                batches = pq.ParquetFile(file, page_checksum_verification=True).iter_batches(256, use_threads=False)
             elif file.read_at(6, 0) == b"ARROW1":
                 reader = pa.ipc.open_file(file)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -96,6 +98,7 @@ def _arrow_records(path: Path) -> Iterator[dict[str, Any]]:
                 file.seek(0)
                 batches = pa.ipc.open_stream(file)  # as `datasets` saves them
             for batch in batches:
+                batch.validate(full=True)  # Arrow trusts a file's offsets, and would read outside its buffers
                 yield from batch.to_pylist()
-    except (pa.ArrowException, OSError, UnicodeError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise DataError(f"{path} is cut off or damaged: {error}", "Copy or export the file again.") from None

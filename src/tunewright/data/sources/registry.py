@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tunewright.data.layouts import COLUMNS, TAGS
 from tunewright.data.sources.remote import fetch_registry
@@ -14,6 +14,7 @@ from tunewright.data.sources.text import open_text
 from tunewright.errors import DataError
 from tunewright.hub.clients import is_switched_on
 from tunewright.recipe import ModelSettings
+from tunewright.recipe.section import expand_home
 
 REGISTRY = "dataset_info.json"
 Origin = Literal["file", "cloud", "huggingface", "modelscope", "openmind"]
@@ -36,7 +37,7 @@ class Entry(BaseModel):
     subset: str | None = None
     split: str = "train"
     folder: str | None = None
-    num_samples: PositiveInt | None = None
+    num_samples: int | None = Field(None, ge=1, le=100_000_000)
     columns: dict[str, str | None] = {}
     tags: dict[str, str | None] = {}
 
@@ -47,10 +48,10 @@ def find_entries(names: tuple[str, ...], dataset_dir: str, model: ModelSettings)
         return {}
     if dataset_dir == "ONLINE":
         return {name: Entry(origin=_preferred_hub(), location=name) for name in names}
-    folder = Path(dataset_dir).expanduser()
+    folder = Path(dataset_dir)
     remote = dataset_dir.startswith("REMOTE:")
     path = fetch_registry(dataset_dir.removeprefix("REMOTE:"), REGISTRY, model) if remote else folder / REGISTRY
-    registry = _read_registry(path) if path.is_file() else {}
+    registry = _read_registry(path) if os.path.isfile(path) else {}  # noqa: PTH113
     return {
         name: _registered(name, registry[name], path, folder) if name in registry else _bare(name, registry, path)
         for name in names
@@ -74,10 +75,10 @@ def _read_registry(path: Path) -> dict[str, Any]:
 
 
 def _bare(name: str, registry: dict[str, Any], registry_path: Path) -> Entry:
-    for path in (Path(name).expanduser(), registry_path.parent / name):
+    for path in (Path(name), registry_path.parent / name):
         if os.path.exists(path):  # noqa: PTH110  Path.exists raises on a name too long to be a path
             return Entry(origin="file", location=str(path))
-    if not registry_path.is_file():
+    if not os.path.isfile(registry_path):  # noqa: PTH113
         raise MissingData(
             f"The data set {name!r} is not a file, and there is no {registry_path} to look it up in.",
             f"Give the path of a data file, or set dataset_dir to the folder that holds {REGISTRY}.",
@@ -103,8 +104,8 @@ def _registered(name: str, fields: Any, registry_path: Path, folder: Path) -> En
             raise DataError(f"{where} has {key!r} under {block}.", f"The keys there are {', '.join(known)}.")
     if origin != "file":
         return entry
-    path = folder / Path(entry.location).expanduser()
-    if not path.exists():
+    path = folder / expand_home(entry.location)
+    if not os.path.exists(path):  # noqa: PTH110
         raise MissingData(f"{where} points to {path}, which does not exist.", "file_name is relative to dataset_dir.")
     return entry.model_copy(update={"location": str(path)})
 

@@ -5,6 +5,7 @@ The header is the first row whose names make a layout. That one test finds the s
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, time
 from itertools import chain, islice
@@ -114,9 +115,9 @@ def _shown(cell: Any) -> str:
 
 def _rows(path: Path, header: list[str], records: Iterable[Record]) -> Iterator[Row]:
     names = [name.strip() for name in header]
-    folded = [name.casefold() for name in names if name]
-    if repeated := next((name for name in folded if folded.count(name) > 1), None):
-        raise DataError(f"{path} has two columns named {repeated!r}.", "Rename or remove one of them.")
+    counts = Counter(name.casefold() for name in names if name)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise DataError(f"{path} has two columns named {repeated[0]!r}.", "Rename or remove one of them.")
     for number, line, cells in records:
         if not any(cell.strip("\x1a \t\n\xa0\u3000") for cell in cells) or cells == header:
             continue
