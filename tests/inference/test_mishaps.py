@@ -2,9 +2,8 @@
 
 import json
 import logging
-import resource
 import shutil
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -12,22 +11,12 @@ from safetensors.torch import load_file, save_file
 
 import tunewright
 from tests import tiny
+from tests.inference.full_disk import no_file_over
 from tunewright.errors import RecipeError, TunewrightError
 from tunewright.inference.export.destination import Destination
 from tunewright.workflows import export as exporting
 from tunewright.workflows.predict import predict
 from tunewright.workflows.tuned_recipe import read_tuned_recipe
-
-
-@contextmanager
-def no_file_over(size):
-    """The kernel fails the write, as it does on a full disk."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def contents(folder):

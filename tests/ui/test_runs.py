@@ -1,15 +1,18 @@
+import errno
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+from tests.inference.full_disk import no_file_over
 from tests.ui.logs import line, write_run
 from tunewright.errors import DataError, RecipeError
 from tunewright.ui.curves import MOST_POINTS, LogReader, chart, charts_of_run
-from tunewright.ui.jobs import Failure
+from tunewright.ui.jobs import Failure, Job
 from tunewright.ui.words import Words
 
 
@@ -112,3 +115,15 @@ def test_an_upload_replaces_nothing(workspace):
 )
 def test_a_failure_opens_with_its_cause(failure, cause):
     assert cause in Words("en").failure(failure).partition("Remedy")[0]
+
+
+def test_a_full_disk_leaves_no_half_upload_and_keeps_a_runs_recipe(workspace, monkeypatch):
+    Path("rows.jsonl").write_text('{"text": "oak"}\n' * 100)
+    job = Job(workspace.runs_dir / "stopped", "train")
+    job.recipe.parent.mkdir(parents=True)
+    job.recipe.write_text("seed: 1\n")
+    monkeypatch.setattr(os, "rename", Mock(side_effect=OSError(errno.EXDEV, "uploads are on another disk")))
+    for write in lambda: workspace.keep_upload(Path("rows.jsonl")), lambda: job.start(recipe={"dataset": "a" * 200}):
+        with pytest.raises(OSError, match="File too large"), no_file_over(160):
+            write()
+    assert (list(workspace.data_dir.iterdir()), job.recipe.read_text()) == ([], "seed: 1\n")

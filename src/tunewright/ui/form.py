@@ -18,7 +18,7 @@ from tunewright.ui.runs import Workspace, is_inside
 OTHER = "other_keys"  # the field for `key=value` lines
 Form = Mapping[str, Any]
 # Ours, and those of the trackers and hubs that a recipe from elsewhere may name.
-_SECRET_ENDINGS = ("_token", "_api_key", "_secret", "_webhook_url")
+_SECRET_ENDINGS = ("_token", "api_key", "secret", "password", "webhook_url")
 
 
 def is_secret(key: str) -> bool:

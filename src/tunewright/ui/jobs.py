@@ -106,10 +106,12 @@ class Job:
 
     def start(self, *words: str, recipe: Mapping[str, Any] | None = None) -> None:
         self.log.parent.mkdir(parents=True, exist_ok=True)
-        self.status.unlink(missing_ok=True)
         if recipe:
-            self.recipe.write_text(write_yaml(recipe), encoding="utf-8")
+            draft = self.recipe.with_suffix(".draft")  # a full disk must not cost a stopped run its recipe
+            draft.write_text(write_yaml(recipe), encoding="utf-8")
+            draft.replace(self.recipe)
             words = str(self.recipe), *words
+        self.status.unlink(missing_ok=True)
         command = [sys.executable, "-m", "tunewright", self._command, *words]
         with self.log.open("wb") as log:
             shell = _spawn(

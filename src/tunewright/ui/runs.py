@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import psutil
@@ -172,7 +173,8 @@ class Workspace:
         names = (self.data_dir / f"{each}{upload.suffix}" for each in stems)
         target = next(path for path in names if not path.exists() or filecmp.cmp(path, upload, shallow=False))
         self.data_dir.mkdir(parents=True, exist_ok=True)
-        return Path(shutil.move(upload, target))
+        with TemporaryDirectory(prefix=".upload-", dir=self.data_dir) as staging:  # half a file would pass for data
+            return Path(shutil.move(upload, staging)).replace(target)
 
 
 def is_inside(path: Path, *folders: Path) -> bool:
