@@ -71,9 +71,9 @@ def test_stock_training_is_refused(install, profile, work, refusal):
         ("910A", "lora", 0),
         ("910A", "full", 0),
         ("310P", "lora", 1),
-        ("310P", "full", 0),
+        ("310P", "full", 1),
         ("A2", "lora", 4),
-        ("A2", "full", 3),
+        ("A2", "full", 4),
     ],
 )
 def test_a_bf16_recipe_learns_what_it_does_on_the_cpu(

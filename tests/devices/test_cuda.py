@@ -1,5 +1,6 @@
 """The CUDA path: on a card where there is one, and elsewhere against stand-ins that follow torch's contracts."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -7,13 +8,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tunewright
-from tunewright.devices import cuda, open_device
+from tunewright.devices import open_device
+from tunewright.devices.cuda import attention
+from tunewright.ops.attention import LONG_KEYS
 from tunewright.ops.kernels import Kernels
 from tunewright.ops.twin_check import TwinCheck
 from tunewright.planning.shape import Widths
 from tunewright.training.step import Stepper
 
 WIDTHS = Widths(hidden=256, intermediate=96, heads=4, kv_heads=2, head=64, vocabulary=300)
+ON_HOST = TwinCheck(WIDTHS, torch.float32, torch.device("cpu"))
 
 
 def variable_length(query, key, value, query_bounds, key_bounds, longest, scale, left=None):
@@ -45,26 +49,42 @@ def efficient(query, key, value, bias, cu_q, cu_k, max_q, max_k, dropout, mask_t
     return variable_length(query[0], key[0], value[0], cu_q, cu_k, (max_q, max_k), scale)[None]
 
 
+class Card(torch.overrides.TorchFunctionMode):
+    """Binds each call of a card's operator to torch's schema, and runs the stand-in."""
+
+    def __init__(self, name, stand_in):
+        self.operator, self.stand_in = getattr(torch.ops.aten, f"_{name}_attention_forward"), stand_in
+        self.calls, self.squares = 0, []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            self.squares.append(args[0].shape[2])
+        if func is not self.operator:
+            return func(*args, **(kwargs or {}))
+        self.calls += 1
+        schema, given = func.default._schema.arguments, dict(kwargs)
+        assert given.keys() <= {argument.name for argument in schema}
+        rest = [given.pop(argument.name) for argument in schema[len(args) :] if not argument.kwarg_only]
+        return [self.stand_in(*args, *rest, **given)]
+
+
 @pytest.mark.filterwarnings("ignore:Warning only once")
 @pytest.mark.parametrize(("name", "stand_in"), [("flash", flash), ("efficient", efficient)])
 def test_calls_bind_to_torchs_schemas_and_match_the_twin(name, stand_in):
-    class Card(torch.overrides.TorchFunctionMode):
-        calls = 0
-
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func is not getattr(torch.ops.aten, f"_{name}_attention_forward"):
-                return func(*args, **(kwargs or {}))
-            self.calls += 1
-            schema, given = func.default._schema.arguments, dict(kwargs)
-            assert given.keys() <= {argument.name for argument in schema}
-            rest = [given.pop(argument.name) for argument in schema[len(args) :] if not argument.kwarg_only]
-            return [stand_in(*args, *rest, **given)]
-
-    with Card() as card:
-        fault = TwinCheck(WIDTHS, torch.float32, torch.device("cpu")).fault(
-            "attention", getattr(cuda, f"{name}_attention")
-        )
+    with Card(name, stand_in) as card:
+        fault = ON_HOST.fault("attention", getattr(attention, f"{name}_attention"))
     assert (fault, card.calls) == (None, 2 if name == "flash" else 1)
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once")
+@pytest.mark.parametrize(("longest", "squares"), [(150, [160]), (300, [224, 320])])
+def test_long_segments_go_to_cudnn_in_few_sizes(longest, squares, monkeypatch):
+    """At 300 the branch is long too, and has fewer queries than keys."""
+    monkeypatch.setattr(attention, "LONG_KEYS", 100)
+    monkeypatch.setattr(attention, "CUDNN_STEP", 32)
+    with Card("flash", flash) as card:
+        fault = replace(ON_HOST, longest=longest).fault("attention", attention.hopper_attention)
+    assert (fault, sorted(card.squares)) == (None, squares)
 
 
 def test_a_step_never_reads_a_value_back(recipe, monkeypatch):
@@ -92,14 +112,17 @@ def test_the_cards_kernels_match_their_twins(dtype):
     if dtype == torch.bfloat16 and not device.card.bf16:
         pytest.skip("no bf16")
     check = TwinCheck(WIDTHS, dtype, device.torch_device)
-    assert check.fault("attention", device.fast_kernels(dtype)["attention"]) is None
+    for name, kernel in device.fast_kernels(dtype).items():
+        assert (name, check.fault(name, kernel)) == (name, None)
+    for name, kernel in device.long_context_kernels(dtype).items():
+        assert replace(check, longest=LONG_KEYS + 150).fault(name, kernel) is None
     assert check.fault("attention", Kernels().attention, TwinCheck(WIDTHS, dtype, torch.device("cpu"))) is None
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("settings", [{}, {"precision": "fp16"}, {"finetuning_type": "full"}, {"torch_compile": True}])
+@pytest.mark.parametrize("settings", [{}, {"precision": "fp16"}, {"precision": "fp8"}, {"finetuning_type": "full"}])
 def test_a_run_on_the_card_follows_the_cpus_and_never_waits_in_a_step(settings, recipe, monkeypatch, caplog):
-    expected = tunewright.train(recipe | settings, precision="fp32", torch_compile=False).metrics["train_loss"]
+    expected = tunewright.train(recipe | settings, precision="fp32").metrics["train_loss"]
 
     def watched(self, share, step, train=Stepper.train):
         torch.cuda.set_sync_debug_mode("error" if step else "default")

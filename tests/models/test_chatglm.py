@@ -18,7 +18,7 @@ from tests.models.original_chatglm import CORPUS, Original, tiktoken_ranks, writ
 from tests.models.runs import assert_follows, assert_resumes, assert_same_loss
 from tunewright.data.encoding.vocabulary import load_tokenizer
 from tunewright.models.loading import load_config, pretrained_model
-from tunewright.recipe.settings import ModelSettings
+from tunewright.recipe import ModelSettings
 
 GMASK, SOP, USER, ASSISTANT = 401, 403, 406, 407  # after the 400 pieces
 ALL = ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]

@@ -9,7 +9,7 @@ from tests import oracle
 from tests.models.test_gradients import assert_equal, ours, plain
 from tunewright.ops import linear
 from tunewright.ops.dropout import drawn_drops, zero_
-from tunewright.planning.shape import Route
+from tunewright.planning.shape import Recomputed, Route
 
 
 def kept(x, rate):
@@ -36,7 +36,7 @@ def test_with_the_same_masks_gradients_are_pefts(rate, model_folder, conversatio
     adapter = oracle.write_random_adapter(folder, tmp_path, lora_dropout=rate)
     samples = [(ids, [-100, *ids[1:]]) for ids, _ in oracle.encode(folder, conversations[:1])]
     torch.manual_seed(0)
-    recomputed = ours(oracle.load(folder, adapter), samples, Route.FUSED, recomputed=2)
+    recomputed = ours(oracle.load(folder, adapter), samples, Route.FUSED, recomputed=Recomputed(1, 2))
     masks = []
 
     def recorded(x, rate):

@@ -9,12 +9,13 @@ import torch
 from tests import oracle, tiny
 from tunewright.data.sample import TokenSequence
 from tunewright.devices import open_device
+from tunewright.models import fused
 from tunewright.models.loading import place
 from tunewright.models.scorer import Scorer, candidate_routes
 from tunewright.objectives.base import Scored
 from tunewright.objectives.sft import NextToken
 from tunewright.ops.compiled import compiled_kernels
-from tunewright.planning.shape import Route
+from tunewright.planning.shape import KEEP_ALL, Recomputed, Route
 from tunewright.training.micro_batches import cut
 
 FASTEST = dict.fromkeys(["llama", "qwen2", "qwen3", "mistral", "glm"], Route.FUSED)
@@ -22,7 +23,9 @@ FASTEST |= dict.fromkeys(["gemma2", "qwen3_moe"], Route.FLAT) | {"lfm2": Route.P
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def ours(model, samples, route, budget=10_000, recomputed=0, dtype=torch.float32, scale=1.0, on="cpu", fast=None):
+def ours(
+    model, samples, route, budget=10_000, recomputed=KEEP_ALL, dtype=torch.float32, scale=1.0, on="cpu", fast=None
+):
     device, objective = open_device(use_cpu=on == "cpu"), NextToken()
     place(model, device.torch_device, dtype)
     kernels = replace(device.plain_kernels(), **device.fast_kernels(dtype) | (fast or {}))
@@ -49,12 +52,13 @@ def assert_equal(actual, expected):
 @pytest.mark.parametrize("on", DEVICES)
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("family", FASTEST)
-def test_any_split_sharing_and_recomputation(family, method, on, model_folder, conversations, tmp_path):
+def test_any_split_sharing_and_recomputation(family, method, on, model_folder, conversations, tmp_path, monkeypatch):
     folder = model_folder(family)
     adapter = oracle.write_random_adapter(folder, tmp_path) if method == "lora" else None
     samples = oracle.encode(folder, [*conversations[:5], conversations[0]])
     expected = plain(oracle.load(folder, adapter), samples)
-    for budget, recomputed in (10_000, 0), (260, 2), (1, 3):
+    monkeypatch.setattr(fused, "FEED_FORWARD_ROWS", 50)
+    for budget, recomputed in (10_000, KEEP_ALL), (260, Recomputed(1, 2)), (1, Recomputed(3, 3, on_host=True)):
         assert_equal(ours(oracle.load(folder, adapter), samples, FASTEST[family], budget, recomputed, on=on), expected)
 
 
@@ -62,7 +66,9 @@ def test_any_split_sharing_and_recomputation(family, method, on, model_folder, c
 def test_slower_routes_agree_too(route, model_folder, conversations):
     folder = model_folder("mistral")
     samples = oracle.encode(folder, conversations[:4])
-    assert_equal(ours(oracle.load(folder), samples, route, recomputed=1), plain(oracle.load(folder), samples))
+    assert_equal(
+        ours(oracle.load(folder), samples, route, recomputed=Recomputed(1)), plain(oracle.load(folder), samples)
+    )
 
 
 @pytest.mark.parametrize(

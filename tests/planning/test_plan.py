@@ -10,6 +10,7 @@ import tunewright
 from tests import tiny
 from tunewright.hardware import Card, find_card
 from tunewright.planning.precision import choose_precision
+from tunewright.planning.shape import Recomputed
 from tunewright.recipe import ComputeSettings
 
 GIB = 2**30
@@ -62,19 +63,37 @@ def test_on_one_small_card_it_does_not_and_each_suggestion_works(offloaded_full_
 
 def test_recomputation_is_only_what_memory_forces(qwen2_7b):
     plan = tunewright.plan(qwen2_7b, device="rtx4090", cutoff_len=8192).plan
-    assert plan.recomputed(plan.budget) == 0
-    layers = plan.recomputed(8192)
-    assert 0 < layers < 28
-    assert plan.memory.on_device(8192, layers).total <= plan.room < plan.memory.on_device(8192, layers - 1).total
+    assert not plan.recomputed(plan.budget)
+    ladder = plan.memory.ladder
+    chosen = [plan.recomputed(tokens) for tokens in (4096, 8192, 32768)]
+    assert [(0 < one.feed_forwards < 28, 0 < one.layers < 28, one.on_host) for one in chosen] == [
+        (True, False, False),
+        (False, True, False),
+        (False, False, True),
+    ]
+    for tokens, rung in zip((4096, 8192, 32768), chosen, strict=True):
+        below = ladder[ladder.index(rung) - 1]
+        assert plan.memory.on_device(tokens, rung).total <= plan.room < plan.memory.on_device(tokens, below).total
+    assert replace(plan, longest=32768).host_peak.activations == 32768 * 28 * 2 * 3584 * 2
 
     roomy = replace(plan, machine=replace(plan.machine, device_bytes=80 * GIB))
-    assert roomy.recomputed(8192) == 0
-    assert replace(roomy, recompute=True).recomputed(10) == 28
+    assert not roomy.recomputed(8192)
+    assert replace(roomy, recompute=True).recomputed(10) == Recomputed(28, 28)
     assert not replace(plan, recompute=False).fits
 
 
-def test_a_short_run_is_not_compiled(qwen2_7b):
-    assert [tunewright.plan(qwen2_7b, device="h100", max_steps=n).plan.compiles for n in (10, 1000)] == [False, True]
+@pytest.mark.parametrize(("device", "expected"), [("v100-32g", [False, True]), ("h100", [False, False])])
+def test_only_a_long_run_on_a_card_without_ready_kernels_is_compiled(device, expected, qwen2_7b):
+    assert [tunewright.plan(qwen2_7b, device=device, max_steps=n).plan.compiles for n in (2, 1000)] == expected
+
+
+def test_each_suggestion_for_fp8_is_a_recipe_that_fits(qwen2_7b):
+    recipe = qwen2_7b | {"precision": "fp8"}
+    assert tunewright.plan(recipe, device="h100").as_dict()["precision"] == "fp8"
+    changes = [remedy.change for remedy in tunewright.plan(recipe, device="t4").remedies]
+    assert {"quantization_bit": 4, "precision": "bf16"} in [change.settings for change in changes]
+    for change in changes:
+        assert tunewright.plan(recipe | change.settings, device=change.card or "t4", devices=change.devices).fits
 
 
 def cpu(bf16):
@@ -90,6 +109,9 @@ def cpu(bf16):
         (find_card("v100-32g"), {}, "fp16", False),
         (find_card("v100-32g"), {"bf16": True}, "fp16", True),
         (find_card("ascend-910a"), {"precision": "bf16"}, "fp16", True),
+        (find_card("h100"), {"precision": "fp8"}, "fp8", False),
+        (find_card("a100-80g"), {"precision": "fp8"}, "bf16", True),
+        (cpu(bf16=True), {"precision": "fp8"}, "fp8", True),
         (cpu(bf16=True), {}, "bf16", False),
         (cpu(bf16=False), {}, "fp32", False),
         (cpu(bf16=False), {"bf16": True}, "fp32", True),

@@ -12,6 +12,7 @@ from tunewright.models.assembly import assemble
 from tunewright.models.loading import dtype_for_trainable, load_config, place
 from tunewright.models.scorer import Scorer
 from tunewright.ops.kernels import Kernels
+from tunewright.planning.shape import KEEP_ALL
 from tunewright.recipe import read_recipe
 from tunewright.training.update_rules import make_update_rule
 
@@ -56,7 +57,7 @@ def test_weights_and_optimizer_state(settings, recipe, model_folder):
     weights = sum(tensor.nbytes for name, tensor in model.state_dict().items() if "quant_map" not in name)
     state = size(value for state in rule.state.values() for value in state.values())
     scratch = 8 * memory.shape.largest_trainable * (recipe.optimizer.optim == "adafactor")
-    footprint = memory.on_device(0, 0)
+    footprint = memory.on_device(0, KEEP_ALL)
     assert (footprint.weights, footprint.optimizer - scratch) == pytest.approx((weights, state), rel=0.015)
 
 

@@ -115,8 +115,8 @@ def memory_for(tokens, after_calls, monkeypatch):
     """After so many forward passes of the real model, one of more than `tokens` runs out of memory."""
     calls = []
 
-    def limited(self, sequences, recomputed_layers=0, real=Scorer.forward):
-        log_probs = real(self, sequences, recomputed_layers)
+    def limited(self, sequences, *recomputed, real=Scorer.forward):
+        log_probs = real(self, sequences, *recomputed)
         calls.extend([1] * (self.model.config.vocab_size == tiny.SIZES["vocab_size"]))
         if len(calls) > after_calls and sum(map(len, sequences)) > tokens:
             (log_probs.sum() * 100).backward()  # gradients that the second try must not inherit

@@ -18,7 +18,7 @@ from tunewright.models.scorer import Scorer
 from tunewright.models.vision.attention import use_host_attention
 from tunewright.models.vision.feed import Feed
 from tunewright.ops.kernels import Kernels
-from tunewright.planning.shape import Route
+from tunewright.planning.shape import Recomputed, Route
 from tunewright.recipe import read_recipe
 
 
@@ -60,7 +60,7 @@ def test_loss_and_every_gradient_equal_the_stock_models(family, tune, step, seei
 
     for route, recomputed in (Route.FUSED, 0), (Route.FUSED, 2), (Route.FLAT, 3), (Route.PADDED, 0), (Route.STOCK, 0):
         model = tune(seeing.load(folder))
-        actual = -scorer(model, route)(sequences, recomputed).mean()
+        actual = -scorer(model, route)(sequences, Recomputed(recomputed)).mean()
         actual.backward()
         assert actual.item() == pytest.approx(loss, rel=1e-5), route
         oracle.assert_same(without_key_biases(seeing.gradients(model)), expected)

@@ -6,6 +6,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tunewright.planning.plan import Plan
+from tunewright.planning.shape import Recomputed
 from tunewright.planning.summary import PlanSummary, gib
 
 
@@ -16,17 +18,22 @@ def _count(number: int) -> str:
     return f"{number:,}"
 
 
-def _recomputation(summary: PlanSummary) -> str:
-    plan = summary.plan
-    layers = plan.memory.shape.layers_with_gradients
+def _recomputed(what: Recomputed, layers: int) -> str:
+    if what.layers:
+        return f"{what.layers} of {layers} layers" + (", their inputs kept on the host" if what.on_host else "")
+    return f"the feed-forward half of {what.feed_forwards} of {layers} layers" if what else "none"
+
+
+def _recomputation(plan: Plan) -> str:
     if plan.recompute:
-        return "every layer, as the recipe asks; that costs about a third of the speed"
+        return "every layer, as the recipe asks; that costs about a quarter of the speed"
     if plan.recompute is False:
         return "none, as the recipe asks"
-    usual, most = plan.recomputed(plan.budget), plan.recomputed(max(plan.budget, plan.longest))
-    if most == usual:
-        return f"{usual} of {layers} layers" if usual else "none needed"
-    return f"{usual or 'none'} of {layers} layers, and up to {most} for the longest samples"
+    if not plan.most_recomputed:
+        return "none needed"
+    layers = plan.memory.shape.layers_with_gradients
+    usual, most = _recomputed(plan.recomputed(plan.budget), layers), _recomputed(plan.most_recomputed, layers)
+    return usual if most == usual else f"{usual}; for the longest samples, {most}"
 
 
 def show_plan(console: Console, summary: PlanSummary) -> None:
@@ -39,7 +46,7 @@ def show_plan(console: Console, summary: PlanSummary) -> None:
         "Steps": f"{summary.steps:,} of {summary.samples_per_step:,} samples, from {summary.samples:,} samples",
         "Device": f"{cards}, {memory.precision}",
         "Batches": f"up to {plan.budget:,} tokens; {route}",
-        "Recompute": _recomputation(summary),
+        "Recompute": _recomputation(plan),
         "Memory": f"{gib(plan.peak.total)} at the peak, of {gib(plan.room)}",
     }
     if memory.devices > 1 or memory.offload != "none":
@@ -50,7 +57,7 @@ def show_plan(console: Console, summary: PlanSummary) -> None:
 
 def show_memory(console: Console, summary: PlanSummary) -> None:
     memory = summary.plan.memory
-    sides = {memory.card.name: summary.plan.peak} | ({} if memory.card.is_host else {"host": memory.on_host()})
+    sides = {memory.card.name: summary.plan.peak} | ({} if memory.card.is_host else {"host": summary.plan.host_peak})
     table = Table("", box=None, pad_edge=False)
     for side in sides:
         table.add_column(side, justify="right")

@@ -37,11 +37,16 @@ class Device(ABC):
         """Candidates, by field of `Kernels`. Each is checked against its twin before use."""
         return {}
 
+    def long_context_kernels(self, dtype: torch.dtype) -> dict[str, Any]:
+        """Candidates that differ from the fast ones from `LONG_KEYS` on. Only a run that gets there checks them."""
+        return {}
+
     def probing(self) -> AbstractContextManager[None]:
         """For work that may fail. Inside, an operator raises where it is called and leaves the device usable."""
         return nullcontext()
 
     def can_compile(self) -> bool:
+        """Whether `torch.compile` works here, and has something to improve on."""
         return False
 
     def loss_scaler(self, enabled: bool) -> torch.amp.GradScaler:

@@ -1,59 +1,27 @@
-"""Saved LoRA adapters, ours or another trainer's: reading, attaching, merging and writing them."""
+"""Attaches, merges and writes LoRA adapters."""
 
 import copy
 from pathlib import Path
-from pickle import UnpicklingError
 
 import torch
 from peft import (
     LoraConfig,
-    PeftConfig,
     PeftModel,
     get_peft_model,
     get_peft_model_state_dict,
     set_peft_model_state_dict,
 )
-from peft.utils import load_peft_weights
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from tunewright.errors import RecipeError
 from tunewright.models import chatglm, pissa
+from tunewright.models.adapter_files import CHECK_THE_PAIR, adapter_config, adapter_tensors, saved_config, unloadable
 from tunewright.models.anatomy import text_config, unwrap
 from tunewright.models.new_tokens import grow_vocabulary, is_tied, vocabulary_layers
 from tunewright.models.positions import save_stretch
 from tunewright.models.reward import ADAPTER_TASK, HEAD, add_reward_head, reward_head
-
-_CHECK_THE_PAIR = "Check that its files are whole, and that it was trained on this model."
-
-
-def adapter_tensors(folder: Path, model_config: PreTrainedConfig) -> dict[str, Tensor]:
-    """Under the names of the native model."""
-    try:
-        saved = load_peft_weights(str(folder), device="cpu", local_files_only=True)
-    except (OSError, ValueError, RuntimeError, EOFError, UnpicklingError, SafetensorError) as error:
-        raise _unloadable(folder, error) from error
-    converted = (chatglm.native_tensors(model_config, name, tensor) for name, tensor in saved.items())
-    return {name: tensor for parts in converted for name, tensor in parts.items()}
-
-
-def adapter_config(folder: Path, model_config: PreTrainedConfig) -> LoraConfig:
-    """Under the names of the native model, and ready to train."""
-    try:
-        config = PeftConfig.from_pretrained(folder)
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        raise RecipeError(f"adapter_name_or_path: {folder} has no usable adapter_config.json.", str(error)) from error
-    if not isinstance(config, LoraConfig):
-        raise RecipeError(f"adapter_name_or_path: {folder} is a {config.peft_type.value} adapter.", "Use a LoRA one.")
-    config.inference_mode, config.base_model_name_or_path = False, None  # PEFT warns when the base has moved
-    if model_config.model_type == "glm" and isinstance(config.target_modules, set):
-        config.target_modules = set(chatglm.native_modules(config.target_modules))
-        config.modules_to_save = list(chatglm.native_modules(config.modules_to_save or ())) or None
-        if chatglm.shares_down(adapter_tensors(folder, model_config)):
-            config.target_modules.add(chatglm.JOINED)
-    return config
 
 
 def attach(model: PreTrainedModel, config: LoraConfig, folder: Path) -> PeftModel:
@@ -122,7 +90,7 @@ def _rows_needed(model: PreTrainedModel, config: LoraConfig, tensors: dict[str, 
 def load_adapter_weights(model: PeftModel, folder: Path) -> None:
     """Fills the model's adapter from `folder`. PEFT alone only warns when names do not match."""
     saved = adapter_tensors(folder, unwrap(model).config)
-    if (head := reward_head(model)) is not None and PeftConfig.from_pretrained(folder).task_type != ADAPTER_TASK:
+    if (head := reward_head(model)) is not None and saved_config(folder).task_type != ADAPTER_TASK:
         saved[f"base_model.model.{HEAD}.weight"] = head.weight.detach()  # a language model's adapter brings none
     for parameter in model.parameters():
         if parameter.requires_grad:  # or the saved fp32 values would be rounded on the way in
@@ -131,9 +99,9 @@ def load_adapter_weights(model: PeftModel, folder: Path) -> None:
         pissa.from_plain(model, saved)
         result = set_peft_model_state_dict(model, saved)
     except (ValueError, KeyError, RuntimeError) as error:
-        raise _unloadable(folder, error) from error
+        raise unloadable(folder, error) from error
     if strays := [*result.unexpected_keys, *(name for name in result.missing_keys if ".lora_" in name)]:
-        raise RecipeError(f"The adapter in {folder} does not match the model at {strays[0]}.", _CHECK_THE_PAIR)
+        raise RecipeError(f"The adapter in {folder} does not match the model at {strays[0]}.", CHECK_THE_PAIR)
 
 
 def write_adapter(model: PeftModel, base_name: str, folder: Path, state: dict[str, Tensor] | None) -> int:
@@ -159,8 +127,3 @@ def write_adapter(model: PeftModel, base_name: str, folder: Path, state: dict[st
         for name, tensor in model.state_dict(keep_vars=True).items()
     }
     return sum(one.numel() for one in get_peft_model_state_dict(model, shapes, save_embedding_layers=False).values())
-
-
-def _unloadable(folder: Path, error: Exception) -> RecipeError:
-    detail = " ".join(str(error).split())[:300]
-    return RecipeError(f"The adapter in {folder} cannot be loaded: {detail}", _CHECK_THE_PAIR)

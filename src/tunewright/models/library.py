@@ -10,11 +10,13 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from tunewright.data.sample import TokenSequence
 from tunewright.models.anatomy import AnyModule, decoder_layers, sliding_window, vision_tower
-from tunewright.models.rerouting import Forward, recomputed, rerouted
+from tunewright.models.fused import FusedLayer
+from tunewright.models.rerouting import Forward, recomputing, rerouted
 from tunewright.models.vision.speedups import FusedLanguageModel, Tower
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import Forest, Segments, Upload
 from tunewright.ops.kernels import Kernels
+from tunewright.planning.shape import Recomputed
 
 FOREST_ATTENTION = "tunewright_forest"
 Forwards = Mapping[nn.Module, Forward] | None
@@ -50,14 +52,16 @@ def _forest_attention(
 class LibraryDecoder:
     """With `fused`, for a model with a tower, our layers run inside the model's own forward."""
 
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, kernels: Kernels, fused: bool = False) -> None:
+    def __init__(
+        self, model: PreTrainedModel, dtype: torch.dtype, kernels: Kernels, fused: Sequence[FusedLayer]
+    ) -> None:
         self.model, self.dtype, self.kernels = model, dtype, kernels
         self.layers = decoder_layers(model)
-        self._tower = None if vision_tower(model) is None else Tower(model, dtype, fused)
-        self._fused = FusedLanguageModel(model, dtype, kernels) if fused else None
+        self._tower = None if vision_tower(model) is None else Tower(model, dtype, bool(fused))
+        self._fused = FusedLanguageModel(model, fused, dtype) if fused else None
         AttentionInterface.register(FOREST_ATTENTION, _forest_attention)
 
-    def on_forest(self, forest: Forest, pixels: Mapping[str, Tensor], recomputed_layers: int) -> Tensor:
+    def on_forest(self, forest: Forest, pixels: Mapping[str, Tensor], recomputed: Recomputed) -> Tensor:
         """The head's input behind each label: [label, hidden]."""
         inputs: dict[str, Any] = {
             "input_ids": forest.ids[None],
@@ -67,17 +71,17 @@ class LibraryDecoder:
         if self._fused:
             # transformers takes a mask with four axes as it is, and builds none. The fused layers read none.
             inputs["attention_mask"] = forest.ids.new_ones(1, 1, 1, 1, dtype=torch.bool)
-            hidden = self._hidden_states(inputs, recomputed_layers, self._fused.forwards(forest))[0]
+            hidden = self._hidden_states(inputs, recomputed, self._fused.forwards(forest, recomputed))[0]
             return hidden if self._fused.thins(forest) else hidden.index_select(0, forest.label_rows)
         inputs["forest"] = forest.segments, self.kernels, self.dtype
-        return self._hidden_states(inputs, recomputed_layers)[0].index_select(0, forest.label_rows)
+        return self._hidden_states(inputs, recomputed)[0].index_select(0, forest.label_rows)
 
     def on_padded(
         self,
         sequences: Sequence[TokenSequence],
         pixels: Mapping[str, Tensor],
         upload: Upload,
-        recomputed_layers: int,
+        recomputed: Recomputed,
         logits: bool = False,
     ) -> Tensor:
         """The head's input behind each label, or with `logits` its output."""
@@ -87,13 +91,10 @@ class LibraryDecoder:
             end = len(sequence)
             ids[row, :end], real[row, :end], labelled[row, :end] = sequence.ids, 1, sequence.labelled
         inputs = {"input_ids": upload(ids), "attention_mask": upload(real), **pixels}
-        if logits:
-            states = self._forward(inputs, recomputed_layers).logits
-        else:
-            states = self._hidden_states(inputs, recomputed_layers)
+        states = self._forward(inputs, recomputed).logits if logits else self._hidden_states(inputs, recomputed)
         return states.flatten(0, 1).index_select(0, upload(np.flatnonzero(labelled) - 1))
 
-    def _hidden_states(self, inputs: dict[str, Any], recomputed_layers: int, fused: Forwards = None) -> Tensor:
+    def _hidden_states(self, inputs: dict[str, Any], recomputed: Recomputed, fused: Forwards = None) -> Tensor:
         """Runs the whole model, so that whatever it does before its head is done, and hands the head no rows."""
         taken = []
 
@@ -102,17 +103,17 @@ class LibraryDecoder:
             return arguments[0][:, :0].detach()
 
         with self.model.get_output_embeddings().register_forward_pre_hook(take):
-            self._forward(inputs, recomputed_layers, fused)
+            self._forward(inputs, recomputed, fused)
         (hidden,) = taken
         return hidden
 
-    def _forward(self, inputs: dict[str, Any], recomputed_layers: int, fused: Forwards = None) -> Any:
+    def _forward(self, inputs: dict[str, Any], recomputed: Recomputed, fused: Forwards = None) -> Any:
         forget_longest_sequence(self.model)
         autocast = torch.autocast(inputs["input_ids"].device.type, self.dtype, enabled=self.dtype != torch.float32)
         # transformers' own switch recomputes all the layers or none, and not those of remote code.
-        forwards = dict(fused or {})
-        forwards |= {layer: recomputed(forwards.get(layer, layer.forward)) for layer in self.layers[:recomputed_layers]}
-        with autocast, rerouted(forwards | (self._tower.forwards(recomputed_layers) if self._tower else {})):
+        lowest = self.layers[: recomputed.layers]
+        forwards = dict(fused or {layer: recomputing(layer.forward, recomputed.on_host) for layer in lowest})
+        with autocast, rerouted(forwards | (self._tower.forwards(recomputed.layers) if self._tower else {})):
             return self.model(**inputs, use_cache=False, return_dict=True)
 
 

@@ -18,7 +18,7 @@ from tunewright.models import chatglm
 from tunewright.models.quantization import require_quantiser
 from tunewright.models.reward import HEAD, add_reward_head, is_reward_config, load_reward_head
 from tunewright.models.vision import model_class
-from tunewright.recipe.settings import ModelSettings, OptimizerSettings
+from tunewright.recipe import ModelSettings, OptimizerSettings
 
 
 def load_config(settings: ModelSettings) -> PreTrainedConfig:

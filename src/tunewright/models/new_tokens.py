@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tunewright.errors import RecipeError
 from tunewright.models.reward import reward_head
-from tunewright.recipe.settings import ModelSettings
+from tunewright.recipe import ModelSettings
 
 
 def new_token_ids(settings: ModelSettings, tokenizer: Any, config: PreTrainedConfig) -> list[int]:

@@ -11,7 +11,7 @@ from transformers import BitsAndBytesConfig
 
 from tunewright.errors import RecipeError
 from tunewright.models.anatomy import LINEAR_LAYERS, AnyModule, decoder_layers
-from tunewright.recipe.settings import ModelSettings
+from tunewright.recipe import ModelSettings
 
 
 def require_quantiser(settings: ModelSettings) -> None:

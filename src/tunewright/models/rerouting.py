@@ -4,10 +4,11 @@ Sharding engines hook that call to gather a module's weights, so it must not be 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -26,9 +27,14 @@ def rerouted(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
             del vars(module)["forward"]
 
 
-def recomputed(forward: Forward) -> Forward:
-    """Keeps only the inputs, and runs again in the backward pass."""
-    return partial(checkpoint, forward, use_reentrant=False)
+def recomputing(forward: Forward, on_host: bool = False) -> Forward:
+    """Keeps only the tensors that it is given by position, and runs again in the backward pass."""
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        with torch.autograd.graph.save_on_cpu() if on_host else nullcontext():
+            return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
+
+    return run
 
 
 def patch_convolutions(model: nn.Module) -> dict[nn.Module, Forward]:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from peft import PeftConfig
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -18,6 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 
 from tunewright.data.sample import TokenSequence
 from tunewright.errors import RecipeError
+from tunewright.models.adapter_files import saved_config
 from tunewright.models.anatomy import AnyModule, unwrap
 from tunewright.models.rerouting import rerouted
 
@@ -29,9 +29,7 @@ def is_reward_config(config: PreTrainedConfig) -> bool:
 
 
 def is_reward_model(config: PreTrainedConfig, adapters: Sequence[Path]) -> bool:
-    return is_reward_config(config) or any(
-        PeftConfig.from_pretrained(one).task_type == ADAPTER_TASK for one in adapters
-    )
+    return is_reward_config(config) or any(saved_config(one).task_type == ADAPTER_TASK for one in adapters)
 
 
 def require_reward_model(config: PreTrainedConfig, adapters: Sequence[Path]) -> None:

@@ -16,7 +16,7 @@ from tunewright.data.media import Media
 from tunewright.data.sample import TokenSequence
 from tunewright.devices import Device
 from tunewright.models.anatomy import AnyModule, text_config, unwrap, vision_tower
-from tunewright.models.fused import FusedDecoder, can_fuse
+from tunewright.models.fused import FusedDecoder, can_fuse, fused_layers
 from tunewright.models.library import FOREST_ATTENTION, LibraryDecoder
 from tunewright.models.neftune import noisy
 from tunewright.models.rerouting import rerouted
@@ -28,7 +28,7 @@ from tunewright.ops.forest import build_forest
 from tunewright.ops.head import Head, LogitRule, Softmax, label_log_probs
 from tunewright.ops.kernels import Kernels
 from tunewright.planning.memory import head_rows
-from tunewright.planning.shape import Route
+from tunewright.planning.shape import KEEP_ALL, Recomputed, Route
 
 
 def candidate_routes(config: PreTrainedConfig, longest: int) -> list[Route]:
@@ -85,9 +85,10 @@ class Scorer(nn.Module):
         # Evaluation puts a list here, to be given each batch's count of labels that were the likeliest token.
         self.hits: list[Tensor] | None = None
         self.neftune_alpha = 0.0
-        inner, fused, sees = unwrap(model), route is Route.FUSED, vision_tower(model) is not None
-        self._fused = FusedDecoder(inner, dtype, kernels) if fused and not sees else None
-        self._library = LibraryDecoder(inner, dtype, kernels, fused and sees)
+        inner, sees = unwrap(model), vision_tower(model) is not None
+        self._layers = layers = fused_layers(inner, dtype, kernels) if route is Route.FUSED else []
+        self._fused = FusedDecoder(inner, layers, dtype) if layers and not sees else None
+        self._library = LibraryDecoder(inner, dtype, kernels, layers if sees else [])
         self._sight = Sight(inner, media, device.upload) if media else None
         # Only the eager one has every family's soft-cap and sinks. A tower keeps its own.
         if attention := {Route.FLAT: FOREST_ATTENTION, Route.STOCK: "eager"}.get(route):
@@ -100,23 +101,28 @@ class Scorer(nn.Module):
         """Under NEFTune each sample has noise of its own."""
         return not (self.neftune_alpha and self.model.training)
 
+    def hold_in_float8(self) -> None:
+        """The frozen weights of the fused layers. From here on only this scorer can run the model."""
+        for layer in self._layers:
+            layer.hold_in_float8()
+
     def prefetch(self, sequences: Sequence[TokenSequence]) -> None:
         """Starts decoding their media in the background. It may be called before or after the step at hand runs."""
         if self._sight:
             self._sight.prefetch(sequences)
 
-    def forward(self, sequences: Sequence[TokenSequence], recomputed_layers: int = 0) -> Tensor:
+    def forward(self, sequences: Sequence[TokenSequence], recomputed: Recomputed = KEEP_ALL) -> Tensor:
         """[label] in fp32, sequence after sequence. A reward model gives [sequence]."""
         if reward_head(self.model) is not None:
             sequences = [to_judge(each, getattr(text_config(self.model), "pad_token_id", None)) for each in sequences]
         together = self.route.is_flat or self.route is Route.PADDED
         batches = [sequences] if together else [[sequence] for sequence in sequences]
-        scored = [self._score(batch, recomputed_layers) for batch in batches]
+        scored = [self._score(batch, recomputed) for batch in batches]
         log_probs = scored[0] if len(scored) == 1 else torch.cat(scored)
         # Text reaches no trainable weight when only the tower is trained, and its gradient is then zero.
         return log_probs.requires_grad_() if self._sight and torch.is_grad_enabled() else log_probs
 
-    def _score(self, sequences: Sequence[TokenSequence], recomputed_layers: int) -> Tensor:
+    def _score(self, sequences: Sequence[TokenSequence], recomputed: Recomputed) -> Tensor:
         upload, sight, surplus, judge = self.device.upload, self._sight, 0, reward_head(self.model)
         assert sight or not any(sequence.media for sequence in sequences), "this scorer was given no `media`"
         if sight and self.lockstep:
@@ -129,15 +135,15 @@ class Scorer(nn.Module):
             targets = forest.targets
             with self._noise(np.repeat(forest.lengths, np.diff(forest.segments.query_bounds))):
                 if self._fused:
-                    states = self._fused(forest, recomputed_layers)
+                    states = self._fused(forest, recomputed)
                 else:
-                    states = self._library.on_forest(forest, pixels, recomputed_layers)
+                    states = self._library.on_forest(forest, pixels, recomputed)
         else:
             targets = upload(np.concatenate([each.ids[each.labelled] for each in sequences], dtype=np.int64))
             pixels = sight.padded(sequences) if sight else {}
             own_head = self.route is Route.STOCK and judge is None
             with self._noise(np.array([[len(sequence)] for sequence in sequences])):
-                states = self._library.on_padded(sequences, pixels, upload, recomputed_layers, own_head)
+                states = self._library.on_padded(sequences, pixels, upload, recomputed, own_head)
         real = len(targets) - surplus
         return self._through_head(states, targets, real) if judge is None else rewards(judge, states)[:real]
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from tunewright.ops.forest import Segments
 
 MAX_SCORES = 2**25  # elements held at once
+LONG_KEYS = 4096  # from here on, a device may have a kernel of another kind
 
 
 @dataclass(frozen=True)

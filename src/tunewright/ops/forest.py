@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tunewright.data.sample import Medium, TokenSequence
+from tunewright.data.sample import Medium, TokenSequence, shared_length
 
 Upload = Callable[[NDArray[Any]], Tensor]
 Place = Callable[[TokenSequence], NDArray[np.int64]]  # [axis, token]; one axis stands for all
@@ -43,6 +43,19 @@ class Segments:
         """[row, ...] -> [key, ...]. Through fp32, so that a prefix sums the gradients of its branches in fp32."""
         return keys if self.key_rows is None else keys.float().index_select(0, self.key_rows).to(keys.dtype)
 
+    def part(self, first: int, end: int) -> "Segments":
+        """Those segments alone, for their own slices of the queries and of the keys once spread."""
+        queries, keys = (np.array(bounds[first : end + 1]) for bounds in (self.query_bounds, self.key_bounds))
+        return Segments(
+            (queries - queries[0]).tolist(),
+            (keys - keys[0]).tolist(),
+            self.device_query_bounds[first : end + 1] - int(queries[0]),
+            self.device_key_bounds[first : end + 1] - int(keys[0]),
+            int(np.diff(queries).max()),
+            int(np.diff(keys).max()),
+            key_rows=None,
+        )
+
 
 @dataclass(frozen=True)
 class Forest:
@@ -60,10 +73,8 @@ def inputs_of(sequence: TokenSequence) -> NDArray[np.int64]:
     return sequence.identities()[: len(sequence) - 1 - int(sequence.labelled[::-1].argmax())]
 
 
-def shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    length = int(differences[0]) if len(differences) else length
+def shareable_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+    length = shared_length(first, second)
     return length if length >= MIN_SHARED_TOKENS else 0
 
 
@@ -78,7 +89,7 @@ def build_forest(
     lengths = []
     for index in sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes()):
         tokens = inputs[index]
-        shared = shared_length(previous, tokens) if share else 0
+        shared = shareable_length(previous, tokens) if share else 0
         start, end = query_bounds[-1], query_bounds[-1] + len(tokens) - shared
         paths[index] = path = np.concatenate([path[:shared], np.arange(start, end)])
         previous = tokens

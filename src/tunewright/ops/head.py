@@ -2,11 +2,12 @@
 
 The gradient of one token's log-probability for its own hidden state depends on nothing else. So the forward pass
 forms it while a chunk's logits are at hand, and the backward pass only scales it, whatever the loss. Only a head that
-is itself being trained has to form its logits again.
+is itself being trained has to form its logits again, and not those of the last chunk, which are still there.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -76,19 +77,22 @@ def label_log_probs(
     return log_probs
 
 
-def _chunks(
-    hidden: Tensor, weight: Tensor, targets: Tensor, head: Head, chunk: int, softmax: Softmax
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Log-probabilities and scaled slopes of each chunk. The slopes are valid until the next chunk."""
-    parts = -(-len(hidden) // chunk)
-    buffer = hidden.new_empty(-(-len(hidden) // parts), len(weight))
-    for states, labels in zip(hidden.tensor_split(parts), targets.tensor_split(parts), strict=True):
-        logits = torch.mm(states, weight.T, out=buffer[: len(states)])
-        if head.rows is not None:
-            logits[:, head.row_ids] = states @ head.rows.to(states.dtype).T
-        if head.bias is not None:
-            logits.add_(head.bias)
-        yield softmax(logits, labels, head.rule), logits
+def _chunks(count: int, most: int) -> list[slice]:
+    """Of one size, give or take a row. The largest comes first."""
+    parts = -(-count // most)
+    return [slice(*ends) for ends in pairwise(-(-count * part // parts) for part in range(parts + 1))]
+
+
+def _slopes(
+    hidden: Tensor, weight: Tensor, targets: Tensor, head: Head, softmax: Softmax, buffer: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Log-probabilities, and the scaled slopes, which lie in `buffer`."""
+    logits = torch.mm(hidden, weight.T, out=buffer[: len(hidden)])
+    if head.rows is not None:
+        logits[:, head.row_ids] = hidden @ head.rows.to(hidden.dtype).T
+    if head.bias is not None:
+        logits.add_(head.bias)
+    return softmax(logits, targets, head.rule), logits
 
 
 class _LogProbs(torch.autograd.Function):
@@ -105,9 +109,11 @@ class _LogProbs(torch.autograd.Function):
         softmax: Softmax,
         needs_slopes: bool,
     ) -> Tensor:
-        weight = weight.to(hidden.dtype)
+        weight, chunks = weight.to(hidden.dtype), _chunks(len(hidden), chunk)
+        buffer = hidden.new_empty(chunks[0].stop, len(weight))
         log_probs, hidden_slopes, row_slopes = [], [], []
-        for chosen, slope in _chunks(hidden, weight, targets, head, chunk, softmax):
+        for labels in chunks:
+            chosen, slope = _slopes(hidden[labels], weight, targets[labels], head, softmax, buffer)
             log_probs.append(chosen)
             if not needs_slopes:
                 continue
@@ -118,7 +124,8 @@ class _LogProbs(torch.autograd.Function):
         ctx.save_for_backward(
             hidden, *(torch.cat(slopes) if slopes else None for slopes in (hidden_slopes, row_slopes))
         )
-        ctx.arguments = targets, head, chunk, softmax
+        trains_head = needs_slopes and any(ctx.needs_input_grad[1:3])
+        ctx.unfinished = (targets, head, chunks, softmax, buffer) if trains_head else None
         return torch.cat(log_probs)
 
     @staticmethod
@@ -127,22 +134,28 @@ class _LogProbs(torch.autograd.Function):
         grad = grad.unsqueeze(1) / SLOPE_SCALE
         hidden_grad = (hidden_slope * grad).to(hidden.dtype)
         rows_grad = None if row_slope is None else (row_slope * grad).T @ hidden.float()
-        weight_grad, bias_grad = (
-            _head_grads(grad, hidden, *ctx.arguments) if any(ctx.needs_input_grad[1:3]) else (None, None)
-        )
+        weight_grad, bias_grad = _head_grads(grad, hidden, *ctx.unfinished) if ctx.unfinished else (None, None)
+        ctx.unfinished = None  # frees the buffer before the layers need the memory
         return hidden_grad, weight_grad, bias_grad, rows_grad, *[None] * 5
 
 
 def _head_grads(
-    grad: Tensor, hidden: Tensor, targets: Tensor, head: Head, chunk: int, softmax: Softmax
+    grad: Tensor, hidden: Tensor, targets: Tensor, head: Head, chunks: list[slice], softmax: Softmax, buffer: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    weight_grad = torch.zeros_like(head.weight, dtype=torch.float32)
-    bias_grad = None if head.bias is None else torch.zeros_like(head.bias, dtype=torch.float32)
-    start = 0
-    for _, slope in _chunks(hidden, head.weight.to(hidden.dtype), targets, head, chunk, softmax):
-        rows = slice(start, start := start + len(slope))
-        slope.mul_(grad[rows])  # now the logits' gradient, in range under the loss scaler as a plain loop's is
-        weight_grad.add_(slope.T @ hidden[rows])
-        if bias_grad is not None:
-            bias_grad.add_(slope.sum(0, dtype=torch.float32))
-    return weight_grad, bias_grad
+    """`buffer` still holds the slopes of the last chunk."""
+    bias_grads = []
+
+    def weight_grad_of(labels: slice, slope: Tensor) -> Tensor:
+        slope.mul_(grad[labels])  # now the logits' gradient, in range under the loss scaler as a plain loop's is
+        if head.bias is not None:
+            bias_grads.append(slope.sum(0, dtype=torch.float32))
+        return slope.T @ hidden[labels]
+
+    *earlier, last = chunks
+    weight_grad = weight_grad_of(last, buffer[: last.stop - last.start])
+    if earlier:
+        weight, weight_grad = head.weight.to(hidden.dtype), weight_grad.float()
+    for labels in earlier:
+        _, slope = _slopes(hidden[labels], weight, targets[labels], head, softmax, buffer)
+        weight_grad.add_(weight_grad_of(labels, slope))
+    return weight_grad, torch.stack(bias_grads).sum(0) if bias_grads else None

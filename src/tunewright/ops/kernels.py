@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tunewright.ops.attention import AttentionRule, plain_attention
+from tunewright.ops.float8 import Float8Product, plain_float8_product
 from tunewright.ops.forest import Segments
 from tunewright.ops.head import Softmax, plain_softmax
 from tunewright.ops.pointwise import plain_rms_norm, plain_rope, plain_swiglu
@@ -23,3 +24,4 @@ class Kernels:
     # [row, 2 * width], gate first -> [row, width].
     swiglu: Callable[[Tensor], Tensor] = plain_swiglu
     softmax: Softmax = plain_softmax
+    float8_product: Float8Product = plain_float8_product

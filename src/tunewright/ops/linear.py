@@ -16,9 +16,19 @@ import torch
 from torch import Tensor
 
 from tunewright.ops.dropout import drawn_drops, zero_
+from tunewright.ops.float8 import Float8Weight
 
-# A quantised weight is a function that unpacks it. Each pass does so anew, so it is never kept unpacked.
-Weight = Tensor | Callable[[torch.dtype], Tensor]
+
+@dataclass(frozen=True)
+class PackedWeight:
+    """A quantised weight. Each pass unpacks it anew, so it is never kept unpacked."""
+
+    shape: tuple[int, int]
+    unpack: Callable[[torch.dtype], Tensor]
+
+
+Weight = Tensor | PackedWeight
+Weights = Sequence[Weight] | Float8Weight
 
 
 @dataclass(frozen=True)
@@ -30,15 +40,15 @@ class Adapter:
 
 @dataclass(frozen=True)
 class _Layout:
-    weights: Sequence[Weight]
+    weights: Weights
+    outputs: int
     blocks: list[tuple[slice, slice]]  # for each adapter, its outputs and its ranks
     scaling: float
-    dropout: float
 
 
 def joined_linear(
     x: Tensor,
-    weights: Sequence[Weight],
+    weights: Weights,
     bias: Tensor | None,
     adapters: Sequence[Adapter] = (),
     scaling: float = 1.0,
@@ -49,10 +59,17 @@ def joined_linear(
         (slice(one.first_output, one.first_output + len(one.up)), slice(end - len(one.down), end))
         for one, end in zip(adapters, accumulate(len(adapter.down) for adapter in adapters), strict=True)
     ]
-    parameters = [*(adapter.down for adapter in adapters), *(adapter.up for adapter in adapters), *weights]
-    output: Tensor = _JoinedLinear.apply(
-        _Layout(weights, blocks, scaling / (1 - dropout), dropout), x, bias, *parameters
-    )
+    parts = [weights] if isinstance(weights, Float8Weight) else weights
+    layout = _Layout(weights, sum(part.shape[0] for part in parts), blocks, scaling / (1 - dropout))
+    with torch.no_grad():
+        kept = _thin_products(x, adapters, layout, dropout) if adapters else []
+    parameters = [*(adapter.down for adapter in adapters), *(adapter.up for adapter in adapters), *parts]
+    output: Tensor = _JoinedLinear.apply(layout, kept, x, bias, *parameters)
+    # Recomputation stops at the last tensor that a gradient needs. Filling the output after that spares it the product.
+    with torch.no_grad():
+        weight = weights.forward if isinstance(weights, Float8Weight) else _stack(weights, x.dtype).T
+        thin = (kept[0], kept[2].T) if adapters else None
+        _multiply(output, x, weight, thin, None if bias is None else bias.to(x.dtype))
     return output
 
 
@@ -65,58 +82,93 @@ def adapted_row_norms(weight: Weight, adapter: Adapter, scaling: float, dtype: t
 
 
 def _stack(weights: Sequence[Weight], dtype: torch.dtype) -> Tensor:
-    parts = [weight.to(dtype) if isinstance(weight, Tensor) else weight(dtype) for weight in weights]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    """Each pass stacks and casts again, which spares a copy of the model."""
+    parts = [weight if isinstance(weight, Tensor) else weight.unpack(dtype) for weight in weights]
+    if len(parts) == 1:
+        return parts[0].to(dtype)
+    heights = [len(part) for part in parts]
+    stacked = parts[0].new_empty(sum(heights), parts[0].shape[1], dtype=dtype)
+    for place, part in zip(stacked.split(heights), parts, strict=True):
+        place.copy_(part)
+    return stacked
+
+
+def _thin_products(x: Tensor, adapters: Sequence[Adapter], layout: _Layout, dropout: float) -> list[Tensor]:
+    """s x A', A, B, and under dropout what each adapter drops."""
+    down = _stack([adapter.down for adapter in adapters], x.dtype)
+    if len(adapters[0].up) == layout.outputs:
+        up = adapters[0].up.to(x.dtype)
+    else:
+        up = x.new_zeros(layout.outputs, len(down))
+        for block, adapter in zip(layout.blocks, adapters, strict=True):
+            up[block] = adapter.up
+    drops = [drawn_drops(x, dropout) for _ in adapters if dropout]
+    if drops:
+        pairs = zip(drops, layout.blocks, strict=True)
+        low = torch.cat([zero_(x.clone(), dropped) @ down[ranks].T for dropped, (_, ranks) in pairs], 1)
+    else:
+        low = x @ down.T
+    return [low.mul_(layout.scaling), down, up, *drops]
+
+
+def _multiply(
+    output: Tensor,
+    x: Tensor,
+    matrix: Tensor | Callable[[Tensor, Tensor], Tensor],
+    thin: tuple[Tensor, Tensor] | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """output = x matrix + thin[0] thin[1] + bias"""
+    if not isinstance(matrix, Tensor):  # an FP8 product cannot accumulate, so it goes first
+        matrix(x, output)
+        if thin:
+            output.addmm_(*thin)
+        return output if bias is None else output.add_(bias)
+    if thin:
+        return _multiply(output, *thin, bias=bias).addmm_(x, matrix)
+    return torch.mm(x, matrix, out=output) if bias is None else torch.addmm(bias, x, matrix, out=output)
 
 
 class _JoinedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, layout: _Layout, x: Tensor, bias: Tensor | None, *parameters: Tensor) -> Tensor:
-        count = len(layout.blocks)
-        # The weights are stacked and cast again in the backward pass, which spares a copy of the model.
-        weight = _stack(layout.weights, x.dtype)
-        bias = None if bias is None else bias.to(x.dtype)
-        ctx.layout, ctx.trains_weights = layout, any(ctx.needs_input_grad[3 + 2 * count :])
-        if not count:
-            ctx.save_for_backward(x if ctx.trains_weights else None, None, None, None)
-            return torch.nn.functional.linear(x, weight, bias)
+    """The gradient of `joined_linear`, on an output that is yet to be filled."""
 
-        down = _stack(parameters[:count], x.dtype)
-        up = x.new_zeros(len(weight), len(down))
-        for block, part in zip(layout.blocks, parameters[count : 2 * count], strict=True):
-            up[block] = part
-        drops = [drawn_drops(x, layout.dropout) for _ in layout.blocks if layout.dropout]
-        if drops:
-            pairs = zip(drops, layout.blocks, strict=True)
-            low = torch.cat([zero_(x.clone(), dropped) @ down[ranks].T for dropped, (_, ranks) in pairs], 1)
-        else:
-            low = x @ down.T
-        ctx.save_for_backward(x, low.mul_(layout.scaling), down, up, *drops)
-        return torch.nn.functional.linear(low, up, bias).addmm_(x, weight.T)
+    @staticmethod
+    def forward(
+        ctx: Any, layout: _Layout, kept: list[Tensor], x: Tensor, bias: Tensor | None, *parameters: Tensor
+    ) -> Tensor:
+        ctx.layout, ctx.trains_weights = layout, any(ctx.needs_input_grad[4 + 2 * len(layout.blocks) :])
+        ctx.inputs = x.shape[1]
+        ctx.save_for_backward(x if kept or ctx.trains_weights else None, *kept)
+        return x.new_empty(len(x), layout.outputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, low, down, up, *drops = ctx.saved_tensors
-        layout, (needs_x, needs_bias) = ctx.layout, ctx.needs_input_grad[1:3]
-        x_grad, adapter_grads = None, []
-        if layout.blocks:
+        x, *kept = ctx.saved_tensors
+        layout, (needs_x, needs_bias) = ctx.layout, ctx.needs_input_grad[2:4]
+        weights = layout.weights
+        adapter_grads, thin, dropped_parts = [], None, []
+        if kept:
+            low, down, up, *drops = kept
             low_grad = (grad @ up).mul_(layout.scaling)
-            # Without dropout all the adapters read one input, and are one product.
-            readers = zip(drops, (ranks for _, ranks in layout.blocks), strict=True) if drops else [(None, slice(None))]
-            down_grads = []
-            for dropped, ranks in readers:
-                down_grads.append(low_grad[:, ranks].T @ (x if dropped is None else zero_(x.clone(), dropped)))
-                if needs_x:
-                    part = low_grad[:, ranks] @ down[ranks]
-                    part = part if dropped is None else zero_(part, dropped)
-                    x_grad = part if x_grad is None else x_grad.add_(part)
-            down_grad, up_grad = torch.cat(down_grads).float(), (grad.T @ low).float()
-            adapter_grads = [down_grad[ranks] for _, ranks in layout.blocks] + [up_grad[b] for b in layout.blocks]
+            if drops:
+                dropped_parts = [(dropped, ranks) for dropped, (_, ranks) in zip(drops, layout.blocks, strict=True)]
+                down_grads = [
+                    (low_grad[:, ranks].T @ zero_(x.clone(), dropped)).float() for dropped, ranks in dropped_parts
+                ]
+            else:  # all the adapters read one input, and are one product
+                thin, down_grad = (low_grad, down), (low_grad.T @ x).float()
+                down_grads = [down_grad[ranks] for _, ranks in layout.blocks]
+            up_grad = (grad.T @ low).float()
+            adapter_grads = down_grads + [up_grad[block] for block in layout.blocks]
+
+        x_grad = None
         if needs_x:
-            weight = _stack(layout.weights, grad.dtype)
-            x_grad = grad @ weight if x_grad is None else x_grad.addmm_(grad, weight)
-        weight_grads: Sequence[Tensor | None] = [None] * len(layout.weights)
+            weight = weights.backward if isinstance(weights, Float8Weight) else _stack(weights, grad.dtype)
+            x_grad = _multiply(grad.new_empty(len(grad), ctx.inputs), grad, weight, thin)
+            for dropped, ranks in dropped_parts:
+                x_grad.add_(zero_(low_grad[:, ranks] @ down[ranks], dropped))
+        weight_grads: Sequence[Tensor | None] = [None] * (len(ctx.needs_input_grad) - 4 - len(adapter_grads))
         if ctx.trains_weights:
-            weight_grads = (grad.T @ x).split([len(weight) for weight in layout.weights])
+            weight_grads = (grad.T @ x).split([len(weight) for weight in weights])
         bias_grad = grad.sum(0, dtype=torch.float32) if needs_bias else None
-        return None, x_grad, bias_grad, *adapter_grads, *weight_grads
+        return None, None, x_grad, bias_grad, *adapter_grads, *weight_grads

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tunewright.data.sample import TokenSequence
 from tunewright.ops.attention import AttentionRule
+from tunewright.ops.float8 import quantised_rows
 from tunewright.ops.forest import build_forest
 from tunewright.ops.head import LogitRule
 from tunewright.ops.kernels import Kernels
@@ -39,6 +40,7 @@ class TwinCheck:
     dtype: torch.dtype
     device: torch.device
     probing: Callable[[], AbstractContextManager[None]] = nullcontext  # for work that may fail
+    longest: int = 150  # tokens of the sequences that attention is tried on
 
     def admit(self, plain: Kernels, candidates: Mapping[str, Any]) -> Kernels:
         admitted = {}
@@ -72,6 +74,9 @@ class TwinCheck:
             logits, targets = random(ROWS // 8, self.widths.vocabulary), torch.arange(ROWS // 8, device=self.device)
             with torch.no_grad():
                 return [operator(logits, targets, LogitRule()), logits]
+        if name == "float8_product":  # rows of unlike sizes, so that a scale in the wrong place shows
+            x, weight = (random(rows, self.widths.hidden) * random(rows, 1) for rows in (ROWS - 1, ROWS))
+            return [operator(x, quantised_rows(weight), x.new_empty(len(x), ROWS), rough) for rough in (True, False)]
         results = []
         for inputs, arguments in self._cases(name, random):
             output = operator(*(tensor.requires_grad_() for tensor in inputs), *arguments)
@@ -91,8 +96,8 @@ class TwinCheck:
                 yield [states], [angles.cos(), angles.sin()]
         else:
             # A long sequence, a short one, and a branch that sees more keys than it has queries.
-            trunk = np.arange(150, dtype=np.int32)
-            sequences = [trunk, trunk[:4] + 1, np.concatenate([trunk[:41], trunk[:30]])]
+            trunk = np.arange(self.longest, dtype=np.int32)
+            sequences = [trunk, trunk[:4] + 1, np.concatenate([trunk[:41], trunk[:-120]])]
             forest = build_forest(
                 [TokenSequence(ids, np.arange(len(ids)) > 0) for ids in sequences],
                 partial(torch.as_tensor, device=self.device),

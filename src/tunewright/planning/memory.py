@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import astuple, dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from tunewright.hardware import Card
 from tunewright.planning.precision import Precision
 from tunewright.planning.savers import FP32, Savers
-from tunewright.planning.shape import ModelShape, Route
+from tunewright.planning.shape import KEEP_ALL, ModelShape, Recomputed, Route
 
 Sharding = Literal["none", "zero2", "zero3"]
 Offload = Literal["none", "optimizer", "all"]
@@ -18,6 +19,7 @@ SHARED_TOKEN_COST = 1 / 8
 HOST_KEPT_KEYS = 512  # a CPU keeps the attention probabilities of queries that see no more keys than this
 CARD_WORKSPACE = 512 * MIB  # the matmul library's, and the scratch of the plain twins
 HOST_WORKSPACE = 128 * MIB  # mostly oneDNN's kernels
+FEED_FORWARD_ROWS = 4096  # that a recomputed feed-forward block takes at once
 SLACK = 0.08  # of activations, lost between blocks by the allocator
 
 
@@ -72,32 +74,47 @@ class MemoryModel:
     def optimizer_bytes(self) -> int:
         return self.savers.optimizer_bytes(self.shape, self._trainable_width)
 
-    def on_device(self, tokens: int, recomputed: int) -> Footprint:
-        """At the peak of a micro-batch of `tokens`, with `recomputed` layers keeping only their input."""
+    @cached_property
+    def ladder(self) -> list[Recomputed]:
+        """From keeping everything to keeping the least, each rung slower than the last.
+
+        A feed-forward block holds most of a layer's tensors, and on a long sequence takes the least of its time.
+        """
+        layers = self.shape.layers_with_gradients
+        halves = layers if self.route is Route.FUSED else 0
+        rungs = [Recomputed(0, count) for count in range(halves)]
+        rungs += [Recomputed(count, halves) for count in range(layers + 1)]
+        return rungs if self.card.is_host else [*rungs, Recomputed(layers, halves, on_host=True)]
+
+    def on_device(self, tokens: int, recomputed: Recomputed) -> Footprint:
+        """At the peak of a micro-batch of `tokens`."""
         weights, gradients, optimizer = self._device_state()
-        kept = self.shape.layers_with_gradients - recomputed
-        activations = tokens * (kept * self._layer_bytes(tokens) + recomputed * self._stream_bytes)
+        kept = self.shape.layers_with_gradients - recomputed.layers
+        halved = max(0, recomputed.feed_forwards - recomputed.layers)
+        activations = tokens * (kept * self._layer_bytes(tokens) - halved * self._feed_forward_bytes)
+        activations += 0 if recomputed.on_host else tokens * recomputed.layers * self._input_bytes
         if self.route is not Route.FUSED and self.shape.trains_layers and self._trainable_width > self._width:
             activations += kept * self.shape.layer_parameters * self._width  # autocast's copies of the weights
-        activations += tokens * self._tower_bytes(recomputed)
+        activations += tokens * self._tower_bytes(recomputed.layers)
         # The head's peak has passed before the backward pass through the layers begins.
         loss, working = self._loss_bytes(tokens), self._working_bytes(tokens, recomputed)
         activations = int((1 + SLACK) * activations) + max(0, working - loss)
         runtime = self.process_bytes + HOST_WORKSPACE + self._mapped_bytes if self.card.is_host else CARD_WORKSPACE
         return Footprint(weights, gradients, optimizer, activations, loss, runtime)
 
-    def on_host(self) -> Footprint:
+    def on_host(self, tokens: int = 0, recomputed: Recomputed = KEEP_ALL) -> Footprint:
         """Beside the cards, for all their processes together."""
         if self.card.is_host:
             return Footprint()
+        activations = self.devices * tokens * recomputed.layers * self._input_bytes if recomputed.on_host else 0
         # Rank 0 holds what is trained whole, as it loads and saves. Frozen weights are only mapped.
         runtime = self.devices * self.process_bytes + self.trainable_bytes
         if self.offload == "none":
-            return Footprint(runtime=runtime)
-        frozen = self.frozen_bytes if self.shards_frozen else 0
-        weights = self.trainable_bytes + frozen
-        runtime += (weights + self.trainable_bytes) * self.pins  # torch rounds each pinned block up to a power of two
-        return Footprint(weights, self.trainable_bytes, self.optimizer_bytes, runtime=runtime)
+            return Footprint(activations=activations, runtime=runtime)
+        weights = self.trainable_bytes + (self.frozen_bytes if self.shards_frozen else 0)
+        if self.pins:  # torch rounds each pinned block up to a power of two
+            runtime += weights + self.trainable_bytes
+        return Footprint(weights, self.trainable_bytes, self.optimizer_bytes, activations, runtime=runtime)
 
     @property
     def _width(self) -> int:
@@ -105,7 +122,7 @@ class MemoryModel:
 
     @property
     def _trainable_width(self) -> int:
-        return 2 if self.savers.pure_bf16 and self.precision == "bf16" else FP32
+        return 2 if self.savers.pure_bf16 and self.precision in ("bf16", "fp8") else FP32
 
     @property
     def frozen_bytes(self) -> int:
@@ -126,6 +143,16 @@ class MemoryModel:
     def _stream_bytes(self) -> int:
         """One token of the residual stream, which has the embedding's dtype."""
         return self.shape.widths.hidden * (self._trainable_width if self.shape.trains_embedding else self._width)
+
+    @property
+    def _input_bytes(self) -> int:
+        """What a recomputed layer keeps of one token. The two halves of a fused layer each keep their input."""
+        return self._stream_bytes * (2 if self.route is Route.FUSED else 1)
+
+    @property
+    def _feed_forward_bytes(self) -> int:
+        """What the second half of a fused layer keeps of one token, beside its input."""
+        return (self.shape.widths.hidden + 3 * self.shape.widths.intermediate) * self._width
 
     def _device_state(self) -> tuple[int, int, int]:
         """Weights, gradients and optimizer state."""
@@ -150,16 +177,15 @@ class MemoryModel:
             attention += widths.heads * HOST_KEPT_KEYS**2 // (2 * max(tokens, HOST_KEPT_KEYS))
         elif not self.card.fused_attention and self.route.is_flat:
             attention += 2 * (queries - keys)  # keys and values repeated for each head
-        inputs = 2 * widths.hidden + widths.intermediate  # of the other projections, for their gradients
         if self.route is Route.FUSED:
-            kept = (attention + inputs + 2 * widths.intermediate) * width + 2 * self._stream_bytes
+            kept = (widths.hidden + attention) * width + self._feed_forward_bytes + self._input_bytes
             kept += (shape.normalised_width - 2 * widths.hidden) * width  # per-head norms
-            kept += shape.normalised_width * (FP32 + width) * shape.trains_layers
+            kept += shape.normalised_width * self._stream_bytes // widths.hidden * shape.trains_layers
             return kept + self._adapter_bytes
         kept = (attention + 3 * widths.intermediate) * width + self._adapter_bytes
         kept += shape.normalised_width * FP32
         if shape.trains_layers:
-            kept += (inputs + 3 * widths.hidden) * width + shape.normalised_width * FP32
+            kept += (5 * widths.hidden + widths.intermediate) * width + shape.normalised_width * FP32
         if not self.route.is_flat:
             kept += 2 * (queries - keys) * width  # keys and values repeated for each head
         if self.route is Route.STOCK:
@@ -186,16 +212,21 @@ class MemoryModel:
             return shape.dropped_width + shape.dora_width * self._width
         return shape.adapted_width * self._width + (shape.dropped_width + shape.dora_width) * FP32
 
-    def _working_bytes(self, tokens: int, recomputed: int) -> int:
-        """One layer's gradients in flight, and the layer itself when it is being recomputed."""
-        widths = self.shape.widths
-        gradients = tokens * (4 * widths.intermediate * self._width + 4 * widths.hidden * FP32)
+    def _working_bytes(self, tokens: int, recomputed: Recomputed) -> int:
+        """One layer's gradients in flight, and the part of it that is being recomputed."""
+        widths, layer, rows = self.shape.widths, self._layer_bytes(tokens), min(tokens, FEED_FORWARD_ROWS)
+        in_pieces = recomputed.feed_forwards == self.shape.layers_with_gradients
+        gradients = (rows if in_pieces else tokens) * 4 * widths.intermediate * self._width
+        gradients += tokens * 4 * widths.hidden * FP32
+        again = tokens * layer if recomputed.layers else 0
+        if recomputed.feed_forwards:  # the halves take turns
+            again = max(again - tokens * self._feed_forward_bytes, rows * self._feed_forward_bytes)
         casts = self.shape.layer_parameters * (FP32 + self._width) * self.shape.trains_layers
         if self.savers.quantization_bit:  # a layer's weights unpacked, and then stacked
             casts += 2 * self.shape.quantisable // self.shape.layers * self._width
         if self.shape.dora_width:  # the weights in fp32 for their norms, and PEFT's identity matrix of the widest input
             casts += (self.shape.layer_parameters + widths.intermediate**2 * (not self._joins_adapters)) * FP32
-        return gradients + casts + (tokens * self._layer_bytes(tokens) if recomputed else 0)
+        return gradients + casts + again
 
     def _loss_bytes(self, tokens: int) -> int:
         widths = self.shape.widths

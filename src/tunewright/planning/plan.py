@@ -7,8 +7,8 @@ from tunewright.hardware import Card
 from tunewright.planning.memory import Footprint, MemoryModel, Sharding
 from tunewright.planning.precision import choose_precision
 from tunewright.planning.savers import Savers
-from tunewright.planning.shape import ModelShape, Route
-from tunewright.recipe.settings import ComputeSettings
+from tunewright.planning.shape import KEEP_ALL, ModelShape, Recomputed, Route
+from tunewright.recipe import ComputeSettings
 
 # The share of free memory that a plan may use. A CPU's heap fragments, and running out there kills the process.
 CARD_HEADROOM, HOST_HEADROOM = 0.97, 0.85
@@ -58,14 +58,20 @@ class Plan:
     def room(self) -> int:
         return int(self.machine.headroom * self.machine.device_bytes)
 
-    def recomputed(self, tokens: int) -> int:
-        """The fewest layers to recompute so that a micro-batch of `tokens` fits."""
-        layers = self.memory.shape.layers_with_gradients
-        if self.recompute is not None:
-            return layers * self.recompute
-        return bisect_left(
-            range(layers), True, key=lambda count: self.memory.on_device(tokens, count).total <= self.room
-        )
+    def recomputed(self, tokens: int) -> Recomputed:
+        """The least to recompute so that a micro-batch of `tokens` fits, or failing that the most."""
+        rungs = self.memory.ladder
+        if self.recompute is False:
+            return KEEP_ALL
+        if self.recompute:
+            rungs = [rung for rung in rungs if rung.layers == rungs[-1].layers]
+        return rungs[
+            bisect_left(rungs[:-1], True, key=lambda rung: self.memory.on_device(tokens, rung).total <= self.room)
+        ]
+
+    @property
+    def most_recomputed(self) -> Recomputed:
+        return self.recomputed(max(self.budget, self.longest))
 
     def footprint(self, tokens: int) -> Footprint:
         return self.memory.on_device(tokens, self.recomputed(tokens))
@@ -75,9 +81,13 @@ class Plan:
         return max(map(self.footprint, (self.budget, self.longest)), key=lambda footprint: footprint.total)
 
     @property
-    def effort(self) -> tuple[int, int]:
+    def host_peak(self) -> Footprint:
+        return self.memory.on_host(max(self.budget, self.longest), self.most_recomputed)
+
+    @property
+    def effort(self) -> tuple[int, Recomputed]:
         """Plans that agree on this are equally fast."""
-        return self.budget, self.recomputed(max(self.budget, self.longest))
+        return self.budget, self.most_recomputed
 
     @property
     def fits_device(self) -> bool:
@@ -86,7 +96,7 @@ class Plan:
     @property
     def fits(self) -> bool:
         host = self.machine.host_bytes
-        return self.fits_device and (host is None or self.memory.on_host().total <= host)
+        return self.fits_device and (host is None or self.host_peak.total <= host)
 
     def largest_batch(self, limit: int) -> int:
         """The most tokens, up to `limit`, that fit one micro-batch."""
@@ -94,7 +104,7 @@ class Plan:
 
     def shrunk(self) -> "Plan | None":
         """A plan for less memory than this one turned out to need, or None when there is nothing left to give."""
-        fixed = self.memory.on_device(0, 0).total
+        fixed = self.memory.on_device(0, KEEP_ALL).total
         machine = replace(
             self.machine, device_bytes=int((fixed + (self.peak.total - fixed) // 2) / self.machine.headroom)
         )
@@ -114,6 +124,8 @@ def make_plan(
     elif machine.devices == 1 and settings.engine != "deepspeed":
         choices = ["none"]
     precision, _ = choose_precision(settings, machine.card)
+    if precision == "fp8":  # its weights are no longer parameters that could be sharded
+        choices = [one for one in choices if one != "zero3"]
     for sharding in choices:
         memory = MemoryModel(
             shape,
@@ -133,7 +145,7 @@ def make_plan(
         several_batches = work.step_tokens > plan.budget * machine.devices
         if memory.is_sharded and several_batches and once.fits and once.effort == plan.effort:
             return once
-        if plan.fits:
+        if plan.fits and not plan.most_recomputed.on_host:
             break
     return plan
 

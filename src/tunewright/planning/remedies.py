@@ -8,7 +8,7 @@ from tunewright.hardware import CARDS, find_card
 from tunewright.planning.plan import Machine, Plan, Workload, make_plan
 from tunewright.planning.savers import Savers
 from tunewright.planning.shape import ModelShape, Route
-from tunewright.recipe.settings import ComputeSettings
+from tunewright.recipe import ComputeSettings
 
 SHORTEST_CUTOFF = 128
 MORE_DEVICES = (2, 4, 8, 16, 32, 64)
@@ -65,10 +65,19 @@ def remedies(job: Situation, with_lora: ModelShape | None) -> list[Remedy]:
     """The first of each kind that is enough by itself. `with_lora` is the model under LoRA, if it is not already."""
     found = []
     for kind in _kinds(job, has_lora=with_lora is None):
+        if job.settings.precision == "fp8":
+            kind = list(map(_out_of_fp8_if_need_be, kind))
         plans = (Remedy(change, job.changed(change, with_lora).plan()) for change in kind)
         if remedy := next((remedy for remedy in plans if remedy.plan.fits), None):
             found.append(remedy)
     return found
+
+
+def _out_of_fp8_if_need_be(change: Change) -> Change:
+    """FP8 weights cannot be sharded, offloaded or quantised."""
+    if change.settings.keys() & {"sharding", "offload", "quantization_bit"}:
+        return replace(change, settings=change.settings | {"precision": "bf16"})
+    return change
 
 
 def _kinds(job: Situation, has_lora: bool) -> Iterator[list[Change]]:

@@ -48,6 +48,26 @@ class ModelShape:
     tower: TowerShape = TowerShape()  # empty unless the data has images or videos
 
 
+@dataclass(frozen=True)
+class Recomputed:
+    """What the backward pass forms again. The counts are of the lowest layers."""
+
+    layers: int = 0  # these keep only their input
+    feed_forwards: int = 0  # on the fused route, these keep attention's tensors and recompute the rest
+    on_host: bool = False  # what `layers` keep waits in the host's memory
+
+    def __bool__(self) -> bool:
+        return bool(self.layers or self.feed_forwards)
+
+    def above(self, frozen: int) -> "Recomputed":
+        """The same, when the lowest `frozen` layers have no backward pass."""
+        layers, feed_forwards = (count and count + frozen for count in (self.layers, self.feed_forwards))
+        return Recomputed(layers, feed_forwards, self.on_host)
+
+
+KEEP_ALL = Recomputed()
+
+
 class Route(Enum):
     """The ways to run a model, fastest first. The rehearsal picks the first that equals the stock forward."""
 

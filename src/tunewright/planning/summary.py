@@ -13,8 +13,9 @@ def gib(size: int, digits: int = 1) -> str:
 
 
 def _needs(plan: Plan) -> str:
-    offloads = plan.memory.offload != "none"
-    return gib(plan.peak.total) + f", and {gib(plan.memory.on_host().total)} on the host" * offloads
+    if plan.memory.offload == "none" and not plan.most_recomputed.on_host:
+        return gib(plan.peak.total)
+    return f"{gib(plan.peak.total)}, and {gib(plan.host_peak.total)} on the host"
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,11 @@ class PlanSummary:
             "device": memory.card.name,
             "devices": memory.devices,
             "device_memory": asdict(plan.peak),
-            "host_memory": asdict(memory.on_host()),
+            "host_memory": asdict(plan.host_peak),
             "route": memory.route.name.lower(),
             "micro_batch_tokens": plan.budget,
-            "recomputed_layers": plan.recomputed(max(plan.budget, plan.longest)),
+            "recomputed_layers": plan.most_recomputed.layers,
+            "recomputed_feed_forwards": plan.most_recomputed.feed_forwards,
             "sharding": memory.sharding,
             "offload": memory.offload,
             "compile": plan.compiles,
@@ -60,7 +62,7 @@ class PlanSummary:
         if plan.fits:
             return
         if plan.fits_device:
-            need, room = f"{gib(plan.memory.on_host().total)} of host memory", plan.machine.host_bytes or 0
+            need, room = f"{gib(plan.host_peak.total)} of host memory", plan.machine.host_bytes or 0
         else:
             need, room = f"{gib(plan.peak.total)} on {plan.memory.card.name}", plan.room
         changes = [f"  {remedy.change}  ({_needs(remedy.plan)})" for remedy in self.remedies]

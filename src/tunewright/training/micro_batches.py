@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunewright.data.sample import Sample, TokenSequence
-from tunewright.ops.forest import inputs_of, shared_length
+from tunewright.ops.forest import inputs_of, shareable_length
 from tunewright.planning.memory import SHARED_TOKEN_COST
 from tunewright.planning.shape import Route
 
@@ -58,7 +58,7 @@ def _fill_rows(groups: Sequence[Sample], budget: int, enough: float, share: bool
 def _added_tokens(group: Sample, previous: NDArray[np.int64], share: bool) -> int:
     cost = 0
     for inputs in map(inputs_of, group):
-        shared = shared_length(previous, inputs) if share else 0
+        shared = shareable_length(previous, inputs) if share else 0
         cost += len(inputs) - shared + math.ceil(shared * SHARED_TOKEN_COST)
         previous = inputs
     return cost

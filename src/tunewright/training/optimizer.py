@@ -12,7 +12,7 @@ from transformers.optimization import get_scheduler
 from tunewright.devices import Device
 from tunewright.errors import RecipeError
 from tunewright.models.anatomy import trainable_parameters
-from tunewright.recipe.settings import OptimizerSettings
+from tunewright.recipe import OptimizerSettings
 from tunewright.training.ranks.group import ALONE, Group
 from tunewright.training.update_rules import make_update_rule
 

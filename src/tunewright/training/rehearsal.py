@@ -25,8 +25,8 @@ from tunewright.models.miniature import MEDIA_TOKENS, VOCABULARY, miniatures, st
 from tunewright.models.scorer import Scorer
 from tunewright.ops.kernels import Kernels
 from tunewright.ops.twin_check import relative_error
-from tunewright.planning.shape import Route
-from tunewright.recipe.settings import OptimizerSettings
+from tunewright.planning.shape import KEEP_ALL, Recomputed, Route
+from tunewright.recipe import OptimizerSettings
 from tunewright.training.blame import blaming_the_operator
 from tunewright.training.optimizer import Optimizer
 
@@ -71,7 +71,7 @@ def _in_miniature(blank: TokenSequence) -> TokenSequence:
 
 
 def _run(scorer: Scorer, media: Media | None, backward: Callable[[Tensor], None] = Tensor.backward) -> Outcome:
-    log_probs = scorer(_sequences(media), recomputed_layers=0 if scorer.route is Route.STOCK else 1)
+    log_probs = scorer(_sequences(media), KEEP_ALL if scorer.route is Route.STOCK else Recomputed(layers=1))
     backward(-log_probs.mean())
     parameters = trainable_parameters(scorer.model).values()
     gradients = [torch.zeros(p.shape) if p.grad is None else p.grad.to("cpu", copy=True) for p in parameters]

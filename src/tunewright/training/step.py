@@ -102,9 +102,9 @@ class Stepper:
             yield batches[turn] if counts else self._cut(grouping([share.filler]))[-1], counts, turn == turns - 1
 
     def score(self, batch: MicroBatch) -> Scored:
-        shape, recomputed = self.plan.memory.shape, self.plan.recomputed(batch.tokens)
-        below = recomputed and recomputed + shape.layers - shape.layers_with_gradients
-        return Scored(batch.groups, self.engine.forward(batch.sequences, below), self.engine.scorer.device.upload)
+        shape = self.plan.memory.shape
+        recomputed = self.plan.recomputed(batch.tokens).above(shape.layers - shape.layers_with_gradients)
+        return Scored(batch.groups, self.engine.forward(batch.sequences, recomputed), self.engine.scorer.device.upload)
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, device=self.engine.scorer.device.torch_device)

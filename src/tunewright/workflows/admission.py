@@ -6,6 +6,7 @@ from importlib.metadata import version
 from tunewright.doctor import language, outdated_torch
 from tunewright.errors import DeviceError
 from tunewright.hardware.variables import set_torch_variables
+from tunewright.hub import look_ahead
 from tunewright.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -18,4 +19,5 @@ def admit(recipe: Recipe) -> Recipe:
         raise DeviceError(fault.cause, fault.remedy)
     for note in recipe.notes:
         logger.info("%s", note)
+    look_ahead(recipe.model)  # the hub answers while torch is imported
     return recipe

@@ -26,13 +26,14 @@ from tunewright.objectives import objective_for
 from tunewright.planning.plan import Machine, Workload
 from tunewright.planning.remedies import Situation, remedies
 from tunewright.planning.savers import Savers
+from tunewright.planning.shape import Route
 from tunewright.planning.summary import PlanSummary
 from tunewright.recipe import Recipe, TuningSettings
 from tunewright.training.order import Order
 from tunewright.training.rehearsal import Rehearsal
 from tunewright.training.update_rules import require_update_rule
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 def working_device(use_cpu: bool) -> Device:
@@ -68,6 +69,11 @@ class Blueprint:
         tune = partial(tune_structure, settings=recipe.tuning, adapters=self.adapters)
         self.rehearsal = Rehearsal(self.config, skeleton, tune, self.media)
         self.route = self.rehearsal.fastest_route(candidate_routes(self.config, recipe.encoding.cutoff_len))
+        if recipe.compute.precision == "fp8" and self.route is not Route.FUSED:
+            raise RecipeError(
+                f"precision: fp8 needs our fused layers, which cannot run this {config.model_type} model.",
+                "Set precision: bf16.",
+            )
 
     @cached_property
     def data(self) -> PreparedData:

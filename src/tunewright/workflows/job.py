@@ -17,6 +17,7 @@ from tunewright.errors import RecipeError
 from tunewright.models.assembly import assemble
 from tunewright.models.scorer import Scorer
 from tunewright.objectives import objective_for
+from tunewright.ops.attention import LONG_KEYS
 from tunewright.ops.compiled import compiled_kernels
 from tunewright.ops.twin_check import TwinCheck
 from tunewright.planning.plan import Machine, Plan
@@ -69,10 +70,10 @@ class Job:
         self, recipe: Recipe, device: Device, group: Group, prepare: Callable[[], PreparedData] | None = None
     ) -> None:
         self.recipe, self.device, self.group, self.objective = recipe, device, group, objective_for(recipe)
-        precision, note = choose_precision(recipe.compute, device.card)
+        self.precision, note = choose_precision(recipe.compute, device.card)
         if note and not prepare:
             logger.info(note)
-        self.dtype = DTYPES[precision]
+        self.dtype = DTYPES[self.precision]
         self.blueprint = blueprint = Blueprint(recipe, prepare or self._prepare_data)
         empties_weights = recipe.compute.engine == "deepspeed" and recipe.compute.sharding in ("auto", "zero3")
         if blueprint.route is Route.FUSED and empties_weights:  # it fills them only when their own module is called
@@ -93,6 +94,9 @@ class Job:
         summary.require_fit()
         if summary.plan.compiles:
             self.kernels = self.check.admit(self.kernels, self._used(compiled_kernels()))
+        if summary.plan.longest >= LONG_KEYS:
+            at_length = replace(self.check, longest=LONG_KEYS + self.check.longest)
+            self.kernels = at_length.admit(self.kernels, self._used(self.device.long_context_kernels(self.dtype)))
         return summary.plan
 
     def stepper(self, plan: Plan, steps: int, checkpoint: Path | None) -> Stepper:
@@ -114,11 +118,18 @@ class Job:
         self.device.release_memory()
 
     def _scorer(self, model: nn.Module) -> Scorer:
-        return Scorer(model, self.blueprint.route, self.device, self.dtype, self.kernels, self.blueprint.media)
+        scorer = Scorer(model, self.blueprint.route, self.device, self.dtype, self.kernels, self.blueprint.media)
+        if self.precision == "fp8":
+            scorer.hold_in_float8()
+        return scorer
 
     def _used(self, kernels: dict[str, object]) -> dict[str, object]:
         route = self.blueprint.route
-        used = {"attention": route.is_flat, "softmax": route is not Route.STOCK}
+        used = {
+            "attention": route.is_flat,
+            "softmax": route is not Route.STOCK,
+            "float8_product": self.precision == "fp8",
+        }
         return {name: kernel for name, kernel in kernels.items() if used.get(name, route is Route.FUSED)}
 
     def _prepare_data(self) -> PreparedData:

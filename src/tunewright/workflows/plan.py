@@ -25,7 +25,8 @@ def plan(recipe: Recipe, card_name: str | None = None, devices: int | None = Non
     if card is None:
         machine = replace(machine_with(working_device(recipe.compute.use_cpu)), devices=devices)
     else:
-        machine = Machine(card, devices, card.memory_bytes, None, process_bytes(), can_compile=card.vendor == "nvidia")
+        compiles = card.vendor == "nvidia" and not card.fused_attention  # as `CudaDevice.can_compile`
+        machine = Machine(card, devices, card.memory_bytes, None, process_bytes(), compiles)
     if note := choose_precision(recipe.compute, machine.card)[1]:
         logger.info(note)
     if not machine.card.trains:

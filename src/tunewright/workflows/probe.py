@@ -42,7 +42,7 @@ def main() -> None:
     model = random_model(config)
     check = TwinCheck(measure(model).widths, dtype, device.torch_device, device.probing)
     plain = device.plain_kernels()
-    for name in (field.name for field in fields(Kernels)):
+    for name in (field.name for field in fields(Kernels) if field.name != "float8_product"):  # which few chips have
         _report(
             name, partial(check.fault, name, getattr(plain, name), replace(check, device=torch.device("cpu"))), "failed"
         )

@@ -13,7 +13,7 @@ from transformers import (
 )
 
 from tunewright.models.anatomy import unwrap, vision_tower
-from tunewright.recipe.settings import TuningSettings
+from tunewright.recipe import TuningSettings
 
 
 def model_class(config: PreTrainedConfig) -> Any | None:

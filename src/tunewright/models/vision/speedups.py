@@ -1,7 +1,7 @@
 """Stand-ins for some of a vision model's forwards. Its own forward still calls each module, in its own order."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,12 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from tunewright.models.anatomy import AnyModule, decoder_layers, sliding_window, text_config, tower_layers
-from tunewright.models.fused import FusedLayer, Projection, can_fuse
-from tunewright.models.rerouting import Forward, patch_convolutions, recomputed, rerouted
+from tunewright.models.anatomy import AnyModule, decoder_layers, tower_layers
+from tunewright.models.fused import FusedLayer, can_fuse
+from tunewright.models.projection import Projection
+from tunewright.models.rerouting import Forward, patch_convolutions, recomputing, rerouted
 from tunewright.ops.forest import Forest
-from tunewright.ops.kernels import Kernels
+from tunewright.planning.shape import Recomputed
 
 # Llama's shape, with positions on three axes. The model's own code turns those into cosines and sines.
 THREE_AXIS_FAMILIES = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
@@ -40,7 +41,7 @@ class Tower:
             # Rerouted inside, so that a layer that is recomputed runs the same code again.
             forward = partial(_run_with, linears, layer.forward)
             trains = any(parameter.requires_grad for parameter in layer.parameters())
-            forwards[layer] = recomputed(forward) if trains and index < count else forward
+            forwards[layer] = recomputing(forward) if trains and index < count else forward
         return forwards
 
 
@@ -62,12 +63,8 @@ def _run_with(forwards: Mapping[nn.Module, Forward], forward: Forward, *argument
 class FusedLanguageModel:
     """Fused layers inside the stock decoder, which goes on doing whatever it does between them."""
 
-    def __init__(self, model: AnyModule, dtype: torch.dtype, kernels: Kernels) -> None:
-        self._dtype = dtype
-        self._layers = [
-            FusedLayer(layer, sliding_window(text_config(model), index), dtype, kernels)
-            for index, layer in enumerate(decoder_layers(model))
-        ]
+    def __init__(self, model: AnyModule, layers: Sequence[FusedLayer], dtype: torch.dtype) -> None:
+        self._layers, self._dtype = layers, dtype
         # Qwen3-VL adds to the image tokens after each of its first layers, which must then keep every row.
         self._may_thin = len(getattr(model.config.vision_config, "deepstack_visual_indexes", ())) < len(self._layers)
 
@@ -75,15 +72,17 @@ class FusedLanguageModel:
         """Whether the last layer leaves only the rows behind labels."""
         return self._may_thin and len(forest.label_rows) <= len(forest.ids)
 
-    def forwards(self, forest: Forest) -> dict[nn.Module, Forward]:
+    def forwards(self, forest: Forest, recomputed: Recomputed) -> dict[nn.Module, Forward]:
         keep = forest.label_rows if self.thins(forest) else None
         return {
-            fused.layer: partial(self._run, fused, forest, keep if fused is self._layers[-1] else None)
+            fused.layer: partial(self._run, fused, forest, keep if fused is self._layers[-1] else None, recomputed)
             for fused in self._layers
         }
 
-    def _run(self, fused: FusedLayer, forest: Forest, keep: Tensor | None, x: Tensor, **keywords: Any) -> Tensor:
+    def _run(
+        self, fused: FusedLayer, forest: Forest, keep: Tensor | None, recomputed: Recomputed, x: Tensor, **keywords: Any
+    ) -> Tensor:
         cos, sin = (table[0].unsqueeze(1).to(self._dtype) for table in keywords["position_embeddings"])
         with torch.autocast(x.device.type, enabled=False):
-            x = fused(x[0], cos, sin, forest.segments, keep)
+            x = fused(x[0], cos, sin, forest.segments, keep, recomputed)
         return torch.ops.aten._unsafe_view(x, (1, *x.shape))  # FSDP warns of a view, and nothing else holds this one

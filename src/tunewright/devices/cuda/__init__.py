@@ -1,0 +1,5 @@
+"""NVIDIA cards."""
+
+from tunewright.devices.cuda.device import CudaDevice
+
+__all__ = ["CudaDevice"]

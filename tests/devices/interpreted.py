@@ -1,0 +1,61 @@
+"""Prints how far each Triton kernel is from its twin. Triton's interpreter must be on from the process's start."""
+
+import json
+
+import torch
+
+from tests import oracle
+from tunewright.devices.cuda import triton_kernels
+from tunewright.devices.cuda.device import float8_product
+from tunewright.ops.float8 import quantised_rows
+from tunewright.ops.head import LogitRule
+from tunewright.ops.kernels import Kernels
+
+
+def both_ways(name, x, *arguments):
+    grad, results = None, []
+    for kernels in triton_kernels, Kernels():
+        output = getattr(kernels, name)(x.requires_grad_(), *arguments)
+        grad = torch.randn_like(output) if grad is None else grad
+        results.append([output, *torch.autograd.grad(output, x, grad)])
+    return max(map(oracle.error, *results))
+
+
+def softmax(rule, dtype=torch.float32):
+    """Wider than a block. One row is sure of its target, and one has it last."""
+    logits, targets = 3 * torch.randn(4, 9001, dtype=dtype), torch.tensor([0, 5000, 77, 9000])
+    logits[2, 77] = 17
+    copies = logits.clone()
+    results = triton_kernels.softmax(logits, targets, rule), Kernels().softmax(copies, targets, rule)
+    return max(oracle.error(*results), *map(oracle.error, logits, copies))
+
+
+def float8():
+    """Each value is its row's scale times one that FP8 holds, as the interpreter rounds wrongly."""
+    rows = quantised_rows(torch.randn(5, 4112) * torch.tensor([1e-6, 0, 1, 30, 1e4])[:, None])
+    x, weight = rows.values.float() * rows.scales.log2().round().exp2(), torch.randn(32, 4112) * torch.randn(32, 1)
+    weight = quantised_rows(weight)
+    expected = x @ (weight.values.float() * weight.scales).T
+    if torch.__version__ >= "2.8":
+        actual = float8_product(x, weight, torch.empty(5, 32), False)
+    else:  # its CPU has no FP8 product
+        mine = triton_kernels.quantised_rows(x)
+        actual = (mine.values.float() * mine.scales) @ (weight.values.float() * weight.scales).T
+    assert not actual[1].any()
+    return max(oracle.error(actual[row], expected[row]) for row in (0, 2, 3, 4))
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    angles, joined = torch.randn(5, 1, 12).repeat(1, 1, 2), torch.randn(5, 7, 24)
+    errors = {
+        "rms_norm": both_ways("rms_norm", 3 * torch.randn(5, 200), torch.randn(200).half(), 0.5),
+        "rms_norm of heads": both_ways("rms_norm", joined[:, 2:5], torch.randn(24), 1e-6),
+        "rope": both_ways("rope", joined[:, 2:5], angles.cos(), angles.sin()),
+        "swiglu": both_ways("swiglu", 3 * torch.randn(3, 2 * 2100)),
+        "softmax": softmax(LogitRule()),
+        "softmax with a soft-cap": softmax(LogitRule(0.5, 2.0)),
+        "softmax in fp16": softmax(LogitRule(), torch.float16) / 10,
+        "float8_product": float8(),
+    }
+    print(json.dumps(errors))
