@@ -44,6 +44,14 @@ def test_quick_answers_import_nothing_heavy(words, code, says):
     assert not imported & {"torch", "transformers", "numpy", "datasets"}
 
 
+def test_a_path_that_the_locale_cannot_spell_is_refused_at_once(recipe, command, tmp_path):
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    words = command("train", recipe | {"output_dir": str(tmp_path / "输出")})
+    done = subprocess.run(words, capture_output=True, text=True, env=ascii_only)
+    assert done.returncode == 2
+    assert "output_dir" in done.stderr and "LC_ALL=C.UTF-8" in done.stderr
+
+
 def test_bare_flags_train_with_plain_lines_and_no_noise(recipe):
     flags = [word for key, value in recipe.items() for word in (f"--{key}", str(value))]
     done = tunewright("--local_rank=0", *flags, "logging_steps=2")

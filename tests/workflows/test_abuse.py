@@ -137,7 +137,7 @@ def random_kill(chance):
 
 def test_after_kills_at_random_moments_the_same_command_ends_like_an_unbroken_run(recipe, start, unbroken, tmp_path):
     chance, kills = random.Random(0), Counter()
-    while kills.total() < KILLS:
+    while sum(kills.values()) < KILLS:
         recipe["output_dir"] = tmp_path / f"run-{chance.random()}"
         for _ in range(chance.randint(1, 3)):
             where, kill = random_kill(chance)
@@ -145,7 +145,7 @@ def test_after_kills_at_random_moments_the_same_command_ends_like_an_unbroken_ru
             assert code in (0, -signal.SIGKILL) and "warning" not in said, said
             kills[where] += code != 0
         assert "warning" not in assert_finishes_like(unbroken, start, recipe)
-    print(kills)
+    print(kills)  # for longer runs of this test
 
 
 def limit_files_to(size):
@@ -175,7 +175,7 @@ def fill_the_disk_for_two_log_entries():
 def test_a_log_that_cannot_be_written_catches_up(recipe, start, unbroken):
     recipe["save_steps"] = 6
     code, said = start(recipe, fill_the_disk_for_two_log_entries).ended()
-    assert code == 0, said
+    assert (code, "Traceback" in said) == (0, False), said
     assert outcome(recipe["output_dir"])["log"] == unbroken["log"]
 
 

@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Sequence
@@ -38,6 +39,7 @@ class Session:
         ours.addHandler(Notes(logging.ERROR if is_follower() else logging.INFO, self._secrets))
         logging.getLogger().addHandler(self.log)
         logging.captureWarnings(True)
+        threading.excepthook = _log_a_threads_crash
         logging.getLogger("DeepSpeed").addFilter(self._keep_for_the_log)  # it writes to the terminal as it loads
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         set_torch_variables()
@@ -57,8 +59,11 @@ class Session:
 
     def recipe_to_train(self, words: Sequence[str]) -> Recipe:
         recipe = self.keeping_secret(read_arguments([*words, *handed_secrets()]))
+        from tunewright.training.run_folder import require_utf8
         from tunewright.workflows.admission import admit
 
+        require_utf8("model_name_or_path", recipe.model.model_name_or_path)
+        require_utf8("output_dir", recipe.output.output_dir or "")
         return admit(recipe)
 
     def keeping_secret(self, recipe: Recipe) -> Recipe:
@@ -71,6 +76,7 @@ class Session:
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # Python's way to say that it is absent
         from transformers.utils import logging as their_logging
 
+        logging.getLogger("huggingface_hub").handlers.clear()  # its retries quote whole URLs
         their_logging.disable_default_handler()
         their_logging.enable_propagation()
         their_logging.set_verbosity_warning()
@@ -103,6 +109,11 @@ class Session:
         summary = f"{type(error).__name__}: {' '.join(words)[:300]}"
         known = [finding for finding in diagnose(log, language(None)).findings if finding.known]
         return f"{known[0].cause}\n{summary}\n{known[0].remedy}" if known else summary
+
+
+def _log_a_threads_crash(crash: threading.ExceptHookArgs) -> None:
+    """Whoever waits for the thread meets the same error, and explains it."""
+    logger.debug("A thread failed", exc_info=crash.exc_value)
 
 
 def _needless_packages(recipe: Recipe) -> list[str]:

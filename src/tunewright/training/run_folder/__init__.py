@@ -13,7 +13,7 @@ The names exported here need no torch.
 """
 
 from tunewright.training.run_folder.checkpoint import require_undamaged
-from tunewright.training.run_folder.folder import LOCK, RunFolder, require_usable
+from tunewright.training.run_folder.folder import LOCK, RunFolder, require_usable, require_utf8
 from tunewright.training.run_folder.records import RECORD, SAVED_RECIPE, History, RunRecord, read_stored
 from tunewright.training.run_folder.results import add_results, read_results
 
@@ -29,4 +29,5 @@ __all__ = [
     "read_stored",
     "require_undamaged",
     "require_usable",
+    "require_utf8",
 ]

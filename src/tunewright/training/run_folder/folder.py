@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import shutil
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -175,12 +176,19 @@ def require_usable(path: Path) -> None:
             pass
 
 
+def require_utf8(key: str, path: Path | str) -> None:
+    """Tokenizers are read and saved by Rust code, which spells every path in UTF-8 whatever the locale says."""
+    with suppress(UnicodeEncodeError):
+        if os.fsencode(path) == str(path).encode():
+            return
+    raise RecipeError(
+        f"{key}: {path} is not spelled in UTF-8 here (file names are read as {sys.getfilesystemencoding()}).",
+        "Set LC_ALL=C.UTF-8 and name it in UTF-8, or keep to ASCII in its path.",
+    )
+
+
 def _require_writable(path: Path) -> None:
-    try:
-        os.fsencode(path)
-    except UnicodeEncodeError as error:
-        problem = f"output_dir: this locale's encoding, {error.encoding}, cannot spell {path}."
-        raise RecipeError(problem, "Set LC_ALL=C.UTF-8, or choose another name.") from None
+    require_utf8("output_dir", path)
     nearest = next(place for place in [path, *path.absolute().parents] if os.path.lexists(place))
     if not nearest.is_dir():
         raise RecipeError(f"output_dir: {nearest} is not a folder.", "Choose another output_dir.")
