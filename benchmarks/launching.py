@@ -89,7 +89,7 @@ class Bench:
 
     def command(self, trainer: str, task: str, recipe: dict, folder: Path) -> list[str]:
         """`task` is one of Tunewright's commands."""
-        path = folder / "recipe.json"
+        path = folder / "recipe.yaml"  # JSON is YAML too, and LLaMA-Factory 0.9.5 cannot open a file named .json
         path.write_text(json.dumps(recipe, indent=2))
         if trainer == OURS:
             return [sys.executable, "-m", "tunewright", task, str(path)]

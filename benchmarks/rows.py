@@ -31,9 +31,9 @@ CHECKPOINT = {"save_strategy": "epoch"}
 # How peers are tuned.
 KEPT = {"disable_gradient_checkpointing": True}
 RECOMPUTED = {"gradient_checkpointing": True}
-# On a CPU, LLaMA-Factory's plain attention beats torch's fused one by a fifth on short samples, and loses from 800 tokens.
-# Larger batches, grouping by length and neat_packing gain nothing there, and pure_bf16 is refused. Its plain `packing`
-# restarts positions while samples still see each other, which ruins a pretrained model's loss.
+# On a CPU, LLaMA-Factory's plain attention beats torch's fused one by a fifth on short samples, and loses at 800
+# tokens. Larger batches, grouping by length and neat_packing gain nothing there, and pure_bf16 is refused. Its plain
+# `packing` restarts positions while samples still see each other, which ruins a pretrained model's loss.
 SHORT_ON_CPU = KEPT | {"flash_attn": "disabled"}
 LIGER = {"enable_liger_kernel": True}
 PACKING = {"packing": True, "disable_shuffling": False}
