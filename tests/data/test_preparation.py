@@ -206,6 +206,27 @@ def test_hub_data_is_loaded_again_only_for_a_new_commit_and_a_silent_hub_is_not_
     released.set()
 
 
+def test_with_no_network_hub_data_comes_from_an_earlier_download_or_is_refused_at_once(rig, monkeypatch):
+    import datasets
+    import huggingface_hub
+    from datasets.packaged_modules.json.json import Json, JsonConfig
+
+    def unreachable(*_, **__):
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", unreachable)
+    monkeypatch.setattr(datasets, "load_dataset", None)
+    downloads = str(rig.folder / "downloads")
+    with pytest.raises(DataError, match="team/rows is not in the cache, and the Hugging Face Hub cannot be reached"):
+        rig.prepare("team/rows", dataset_dir="ONLINE", cache_dir=downloads)
+    files = {"train": [str(rig.write("a.jsonl", pairs(2)))]}
+    configs = [JsonConfig(data_files=datasets.data_files.DataFilesDict.from_patterns(files))]
+    as_from_the_hub = type("Json", (Json,), {"BUILDER_CONFIGS": configs, "__module__": Json.__module__})
+    as_from_the_hub(downloads, dataset_name="rows", hash="commit").download_and_prepare()
+    (rig.folder / "downloads" / "rows").rename(rig.folder / "downloads" / "team___rows")
+    assert rig.answers(rig.prepare("team/rows", dataset_dir="ONLINE", cache_dir=downloads).train) == ["a0", "a1"]
+
+
 def test_the_modelscope_switch_chooses_among_hubs(rig, monkeypatch):
     class MsDataset:
         @staticmethod

@@ -37,7 +37,7 @@ class Entry(BaseModel):
     subset: str | None = None
     split: str = "train"
     folder: str | None = None
-    num_samples: int | None = Field(None, ge=1, le=100_000_000)
+    num_samples: int | None = Field(default=None, ge=1, le=100_000_000)
     columns: dict[str, str | None] = {}
     tags: dict[str, str | None] = {}
 

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,16 +34,55 @@ def fetch_registry(repository: str, name: str, model: ModelSettings) -> Path:
         raise answer
 
 
-def newest_commit(entry: "Entry", model: ModelSettings) -> str:
-    """Of a data set on the Hugging Face Hub. Empty when the hub does not say."""
-    from huggingface_hub import HfApi
+class HuggingFaceRows:
+    """The commit says whether cached tokens are current, so a run that has them never loads the datasets library."""
 
-    ask = partial(HfApi().dataset_info, entry.location, expand=["sha"], token=_revealed(model.hf_hub_token))
-    answer = Question(ask).answer(WAIT_WITH_CACHE)
-    if isinstance(answer, Exception):
-        logger.info(f"The hub does not say whether {entry.location} has changed, so a cached copy may be used.")
-        return ""
-    return answer.sha or ""
+    def __init__(self, entry: "Entry", model: ModelSettings, streaming: bool) -> None:
+        from huggingface_hub import HfApi
+
+        self._entry, self._model, self._streaming = entry, model, streaming
+        token = _revealed(model.hf_hub_token)
+        self._question = Question(partial(HfApi().dataset_info, entry.location, expand=["sha"], token=token))
+
+    def commit(self) -> str:
+        """Empty when the hub does not say."""
+        answer = self._question.answer(WAIT_WITH_CACHE)
+        if isinstance(answer, Exception):
+            logger.info(f"The hub does not say whether {self._entry.location} has changed; a cached copy will do.")
+            return ""
+        return answer.sha or ""
+
+    @cached_property
+    def dataset(self) -> Any:
+        """`load_dataset` would retry a silent hub for minutes before it looked in its cache."""
+        if self._is_silent(WAIT_WITH_CACHE):
+            with suppress(ValueError, OSError):  # never downloaded
+                return self._downloaded_earlier()
+            if self._is_silent(WAIT_WITHOUT_CACHE):
+                raise DataError(
+                    f"{self._entry.location} is not in the cache, and the Hugging Face Hub cannot be reached.",
+                    "Check the network and HF_HUB_OFFLINE, set HF_ENDPOINT to a mirror, or give a local file.",
+                )
+        return load_from_hub(self._entry, self._model, self._streaming)
+
+    def _is_silent(self, seconds: float) -> bool:
+        answer = self._question.answer(seconds)
+        refused = hasattr(answer, "response") or isinstance(answer, ValueError)  # which `load_dataset` explains
+        return isinstance(answer, Exception) and not refused
+
+    def _downloaded_earlier(self) -> Any:
+        from datasets.packaged_modules.cache.cache import Cache
+
+        entry, folder = self._entry, self._model.cache_dir
+        return Cache(
+            cache_dir=str(folder) if folder else None,
+            repo_id=entry.location,
+            dataset_name=entry.location.rpartition("/")[2],
+            config_name=entry.subset,
+            data_dir=entry.folder,
+            version="auto",
+            hash="auto",
+        ).as_dataset(entry.split)
 
 
 def load_from_hub(entry: "Entry", model: ModelSettings, streaming: bool) -> Any:

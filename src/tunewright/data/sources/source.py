@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from tunewright.data.sources.files import content_hash, data_files, numbered, read_file
 from tunewright.data.sources.registry import Entry
-from tunewright.data.sources.remote import download_from_bucket, fetching, load_from_hub, newest_commit
+from tunewright.data.sources.remote import HuggingFaceRows, download_from_bucket, fetching, load_from_hub
 from tunewright.data.sources.row import Row
 from tunewright.data.sources.tables import IsHeader
 from tunewright.data.sources.text import Note
@@ -34,9 +34,8 @@ def open_source(entry: Entry, model: ModelSettings, *, streaming: bool) -> Itera
             copy = download_from_bucket(entry.location, Path(folder))
             yield _local(copy, lambda file: f"{file.name} in {entry.location}")
     elif entry.origin == "huggingface" and not os.path.isdir(entry.location):  # noqa: PTH112 (never raises)
-        # The commit says whether cached tokens are current, so a run that has them never loads the datasets library.
-        load = cache(partial(load_from_hub, entry, model, streaming))
-        yield Source({entry.location: partial(_read_hub, entry, load)}, entry.location, newest_commit(entry, model))
+        rows = HuggingFaceRows(entry, model, streaming)
+        yield Source({entry.location: partial(_read_hub, entry, lambda: rows.dataset)}, entry.location, rows.commit())
     else:
         dataset = load_from_hub(entry, model, streaming)
         files = [Path(file["filename"]) for file in getattr(dataset, "cache_files", ())]
@@ -50,8 +49,8 @@ def _local(path: Path, label: Callable[[Path], str]) -> Source:
 
 
 def _read_hub(entry: Entry, load: Callable[[], Any], _is_header: IsHeader, _note: Note) -> Iterator[Row]:
-    dataset = load()
     with fetching(entry.location):
+        dataset = load()
         if any(word in repr(getattr(dataset, "features", "")) for word in ("Image(", "Video(")):
             # As the files that they are. Decoded, they would have to be encoded again to be kept.
             dataset = (dataset if hasattr(dataset, "decode") else dataset.to_iterable_dataset()).decode(False)

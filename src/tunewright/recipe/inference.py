@@ -1,1 +1,0 @@
-from tunewright.recipe.sections.inference import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tunewright.recipe.sections.preference import *  # noqa: F403
