@@ -20,6 +20,7 @@ class Device(ABC):
     exact_fp32 = True  # false where the inputs of an fp32 product are rounded to fp16
     saturates = False  # true where an overflow is clamped, so that only the loss scaler can see it
     collective_backend = "gloo"
+    upload_threads = 1  # that bring the weights to the device
 
     @abstractmethod
     def free_bytes(self) -> int:

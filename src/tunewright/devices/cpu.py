@@ -1,3 +1,5 @@
+"""Set-up of a CPU: threads, the allocator, and block sizes that stay in cache."""
+
 import ctypes
 import os
 import platform

@@ -1,6 +1,7 @@
 """Reads a model's config and weights, and puts them on the device in their training dtypes."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from pickle import UnpicklingError
@@ -103,14 +104,22 @@ def dtype_for_trainable(settings: OptimizerSettings, dtype: torch.dtype) -> torc
 
 
 def place(
-    model: nn.Module, device: torch.device, dtype: torch.dtype, trainable_dtype: torch.dtype = torch.float32
+    model: nn.Module,
+    device: torch.device,
+    dtype: torch.dtype,
+    trainable_dtype: torch.dtype = torch.float32,
+    threads: int = 1,
 ) -> None:
     """If the model was loaded in fp32 for the sake of its trainable weights, the frozen ones go to `dtype`."""
     frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
     if all(parameter.dtype == torch.float32 for parameter in frozen):
         for parameter in frozen:
             parameter.data = parameter.data.to(dtype)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.to(device).to(trainable_dtype)
-    model.to(device)
+
+    def move(parameter: nn.Parameter) -> None:
+        parameter.data = parameter.data.to(device).to(trainable_dtype if parameter.requires_grad else parameter.dtype)
+
+    ordinary = [parameter for parameter in model.parameters() if type(parameter) is nn.Parameter]
+    with ThreadPoolExecutor(threads) as pool:
+        list((pool.map if threads > 1 else map)(move, ordinary))
+    model.to(device)  # buffers, and quantised weights with their scales

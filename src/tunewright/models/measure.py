@@ -55,7 +55,8 @@ def _tower(model: nn.Module) -> TowerShape:
     gated = sum(linear.out_features == intermediate for linear in linears) > 1
     kept = 17 * hidden + 4 * intermediate if gated else 12 * hidden + 3 * intermediate
     pixels = 3 * getattr(tower, "patch_size", 16) ** 2 * getattr(tower, "temporal_patch_size", 1)
-    return TowerShape(len(layers) * any(map(_trains, layers)), patches * pixels, patches * hidden, patches * kept)
+    trained = len(layers) if any(map(_trains, layers)) else 0
+    return TowerShape(trained, patches * pixels, patches * hidden, patches * kept)
 
 
 def measure(model: nn.Module, media: bool = False) -> ModelShape:

@@ -40,7 +40,8 @@ class DirectPreference(Pairs):
         self.settings, self.needs_reference = settings, settings.needs_reference("dpo")
         self.figures = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
         self.figures += ("logps/chosen", "logps/rejected")
-        self.figures += ("sft_loss", "odds_ratio_loss") * (settings.pref_loss == "orpo")
+        if settings.pref_loss == "orpo":
+            self.figures += ("sft_loss", "odds_ratio_loss")
 
     def sums(self, batch: Scored, baseline: Tensor) -> Tensor:
         kind, beta, smoothing = self.settings.pref_loss, self.settings.pref_beta, self.settings.dpo_label_smoothing

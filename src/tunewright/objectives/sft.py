@@ -1,3 +1,5 @@
+"""Supervised tuning and pre-training."""
+
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -7,7 +9,7 @@ from tunewright.objectives.base import Objective, Scored
 
 
 class NextToken(Objective):
-    """The mean negative log-likelihood of a step's labelled tokens: supervised tuning and pre-training alike."""
+    """The mean negative log-likelihood of a step's labelled tokens."""
 
     figures, predicts_tokens, dropout = ("loss",), True, True
 

@@ -137,7 +137,8 @@ class MemoryModel:
         if self.route is not Route.FUSED or self.is_sharded:
             return 0
         stacked = widths.hidden * ((widths.heads + 2 * widths.kv_heads) * widths.head + 2 * widths.intermediate)
-        return stacked * (shape.layers - shape.layers_with_gradients * shape.trains_layers) * 2
+        frozen_layers = shape.layers - (shape.layers_with_gradients if shape.trains_layers else 0)
+        return stacked * frozen_layers * 2
 
     @property
     def _stream_bytes(self) -> int:
@@ -180,7 +181,8 @@ class MemoryModel:
         if self.route is Route.FUSED:
             kept = (widths.hidden + attention) * width + self._feed_forward_bytes + self._input_bytes
             kept += (shape.normalised_width - 2 * widths.hidden) * width  # per-head norms
-            kept += shape.normalised_width * self._stream_bytes // widths.hidden * shape.trains_layers
+            if shape.trains_layers:  # the norms' outputs, for their weights' gradients
+                kept += shape.normalised_width * self._stream_bytes // widths.hidden
             return kept + self._adapter_bytes
         kept = (attention + 3 * widths.intermediate) * width + self._adapter_bytes
         kept += shape.normalised_width * FP32
@@ -221,11 +223,11 @@ class MemoryModel:
         again = tokens * layer if recomputed.layers else 0
         if recomputed.feed_forwards:  # the halves take turns
             again = max(again - tokens * self._feed_forward_bytes, rows * self._feed_forward_bytes)
-        casts = self.shape.layer_parameters * (FP32 + self._width) * self.shape.trains_layers
+        casts = self.shape.layer_parameters * (FP32 + self._width) if self.shape.trains_layers else 0
         if self.savers.quantization_bit:  # a layer's weights unpacked, and then stacked
             casts += 2 * self.shape.quantisable // self.shape.layers * self._width
         if self.shape.dora_width:  # the weights in fp32 for their norms, and PEFT's identity matrix of the widest input
-            casts += (self.shape.layer_parameters + widths.intermediate**2 * (not self._joins_adapters)) * FP32
+            casts += (self.shape.layer_parameters + (0 if self._joins_adapters else widths.intermediate**2)) * FP32
         return gradients + casts + again
 
     def _loss_bytes(self, tokens: int) -> int:
@@ -233,5 +235,5 @@ class MemoryModel:
         if self.route is Route.STOCK:
             return tokens * widths.vocabulary * (2 * self._width + 3 * FP32)
         logits = min(tokens, head_rows(widths.vocabulary)) * widths.vocabulary * self._width
-        head = widths.vocabulary * widths.hidden * (FP32 + 2 * self._width) * self.shape.trains_head
+        head = widths.vocabulary * widths.hidden * (FP32 + 2 * self._width) if self.shape.trains_head else 0
         return logits + head + 3 * tokens * self._stream_bytes

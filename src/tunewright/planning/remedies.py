@@ -22,8 +22,13 @@ class Change:
 
     def __str__(self) -> str:
         words = [f"{key}={str(value).lower()}" for key, value in self.settings.items()]
-        cards = f"{self.devices} cards" if self.devices > 1 else "a card" if self.card else ""
-        return " ".join(words + [f"on {cards}"] * bool(cards) + [f"such as {self.card}"] * bool(self.card))
+        if self.devices > 1:
+            words.append(f"on {self.devices} cards")
+        elif self.card:
+            words.append("on a card")
+        if self.card:
+            words.append(f"such as {self.card}")
+        return " ".join(words)
 
 
 @dataclass(frozen=True)

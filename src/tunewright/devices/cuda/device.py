@@ -36,6 +36,7 @@ def _has_triton() -> bool:
 
 class CudaDevice(Device):
     fused_optimizer, collective_backend = True, "nccl"
+    upload_threads = 4  # one thread faults a mapped checkpoint in more slowly than the card takes it
 
     def __init__(self, index: int = 0) -> None:
         self.torch_device = torch.device("cuda", index)

@@ -39,11 +39,12 @@ def frozen_parts(model: nn.Module, settings: TuningSettings) -> list[nn.Module]:
         return []
     inner = unwrap(model)
     language_model = [inner.get_decoder(), inner.get_output_embeddings()]
-    return (
-        tower * settings.freeze_vision_tower
-        + projector * settings.freeze_multi_modal_projector
-        + language_model * settings.freeze_language_model
-    )
+    parts = [
+        (tower, settings.freeze_vision_tower),
+        (projector, settings.freeze_multi_modal_projector),
+        (language_model, settings.freeze_language_model),
+    ]
+    return [module for modules, is_frozen in parts if is_frozen for module in modules]
 
 
 def _tower_and_projector(model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
