@@ -97,8 +97,10 @@ def test_huge_scores_keep_their_fractions_in_bf16():
         [TokenSequence(np.arange(33, dtype=np.int32), np.arange(33) > 0)], torch.from_numpy
     ).segments
     torch.manual_seed(0)
-    query, key, value = torch.randn(3, 32, 2, 16).bfloat16()
+    query, key, value = torch.randn(3, 32, 2, 64).bfloat16()
     query[..., 0], key[..., 0] = 40, 400
-    rule = AttentionRule(0.25)
+    rule = AttentionRule(0.3)  # no power of two, which bf16 would hold exactly
     exact = plain_attention(query.float(), key.float(), value.float(), segments, rule)
     assert oracle.error(plain_attention(query, key, value, segments, rule), exact) == pytest.approx(0, abs=0.01)
+    matrix = torch.randn(64, 64)
+    assert oracle.error(matrix @ matrix, matrix.double() @ matrix.double()) < 1e-6  # fp32 is still fp32

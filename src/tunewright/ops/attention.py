@@ -55,10 +55,24 @@ def _by_kv_head(states: Tensor, kv_heads: int) -> Tensor:
     return states.unflatten(1, (kv_heads, -1)).transpose(0, 1).contiguous()
 
 
+def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
+    """In fp32. Operands that came from bf16 lose nothing by going back to it, which lets a CPU use its fast product."""
+    onednn = getattr(torch.backends.mkldnn, "matmul", None)  # since torch 2.9
+    if onednn is None or query.dtype != torch.bfloat16 or not query.is_cpu:
+        return torch.bmm(query.float() * scale, key.float().mT)
+    usual, onednn.fp32_precision = onednn.fp32_precision, "bf16"
+    try:
+        return torch.baddbmm(
+            query.new_zeros((), dtype=torch.float32), query.float(), key.float().mT, beta=0, alpha=scale
+        )
+    finally:
+        onednn.fp32_precision = usual
+
+
 def _probabilities(query: Tensor, key: Tensor, future: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor | None]:
     """query [kv_heads, n, group, d] -> [kv_heads, n * group, keys], and the tanh of a soft-cap."""
     count, keys = query.shape[1], key.shape[1]
-    scores, tanh = torch.bmm(query.float().flatten(1, 2) * rule.scale, key.float().mT), None
+    scores, tanh = _scores(query.flatten(1, 2), key, rule.scale), None
     if rule.softcap:
         tanh = scores.div_(rule.softcap).tanh_()
         scores = tanh * rule.softcap
