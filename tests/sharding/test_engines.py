@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
@@ -16,6 +17,7 @@ import tunewright
 from tests import oracle, tiny
 from tests.ascend.installing import installer, use_the_vendors_scaler
 from tests.ranks import run_on_ranks
+from tunewright.data import prepare_data
 from tunewright.devices import open_device
 from tunewright.training.engines import fsdp as fsdp_engine
 
@@ -110,6 +112,18 @@ def overflow_on_a_saturating_chip():
             yield open_device()
 
 
+@contextmanager
+def slow_data():
+    """Rank 0 prepares it for longer than the job's ddp_timeout."""
+
+    def prepare(*arguments, real=prepare_data, **keywords):
+        time.sleep(9 if os.environ["RANK"] == "0" else 0)
+        return real(*arguments, **keywords)
+
+    with patch("tunewright.workflows.job.prepare_data", prepare):
+        yield
+
+
 def overflowing(job, engine, name=None):
     settings = {"precision": "fp16", "loss_scale": 64, "save_steps": 1, "max_steps": 3, "engine": engine}
     return job(f"{name or engine}-overflow", "full", deepspeed=stock("z3_offload"), **settings)
@@ -142,6 +156,7 @@ def jobs_for(engine, job, folder):
 def fsdp(job, folder, alone):
     jobs = jobs_for("fsdp", job, folder) + [job(name, **settings) for name, settings in OTHERS.items()]
     jobs.append((overflowing(job, "fsdp", "ascend"), f"{__name__}:overflow_on_a_saturating_chip"))
+    jobs.append((job("slow-data", ddp_timeout=8), f"{__name__}:slow_data"))
     start = alone("full", "full") / "checkpoint-2"
     run_on_ranks([*jobs, job("widened", "full", sharding="zero2", resume_from_checkpoint=start)], folder)
 
@@ -214,6 +229,10 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(fsdp, folder, job, alon
     assert len(list(checkpoint.glob("optimizer-*-of-00002.safetensors"))) == 2
     assert_same_learning(alone("narrowed", "full", resume_from_checkpoint=checkpoint), alone("full", "full"))
     assert_same_learning(folder / "widened", alone("full", "full"))
+
+
+def test_preparing_data_may_outlast_ddp_timeout(fsdp, folder, alone):
+    assert_same_learning(folder / "slow-data", alone("lora", "lora"))
 
 
 def test_offload_works_in_one_process(job, folder, alone):

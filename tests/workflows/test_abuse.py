@@ -179,24 +179,28 @@ def test_a_log_that_cannot_be_written_catches_up(recipe, start, unbroken):
     assert outcome(recipe["output_dir"])["log"] == unbroken["log"]
 
 
-def as_nobody():
-    import tunewright.cli.use_view
-    import tunewright.workflows.admission
-    import tunewright.workflows.sequel
+def as_nobody_in(folder):
+    """Root may write anywhere. It steps down late, as nobody may be unable to read our source."""
+    from tunewright.workflows import train
 
-    if os.geteuid() == 0:
-        before = tunewright.workflows.train.check_output_dir
-        tunewright.workflows.train.check_output_dir = lambda recipe: (os.setuid(65534), before(recipe))
+    def check_output_dir(recipe, real=train.check_output_dir):
+        if os.geteuid() == 0:
+            os.setuid(65534)
+        real(recipe)
+
+    os.chdir(folder)
+    train.check_output_dir = check_output_dir
 
 
 def test_an_output_folder_that_cannot_be_one_is_refused_before_anything_is_read(recipe, start, tmp_path):
     (tmp_path / "file").write_text("mine")
     (tmp_path / "read-only").mkdir(0o555)
+    tmp_path.chmod(0o755)
     recipe["model_name_or_path"] = tmp_path / "never-looked-at"
     for folder, prepare, cause in [
         (tmp_path / "file", None, "file is not a folder"),
         (tmp_path / "file/run", None, "file is not a folder"),
-        (tmp_path / "read-only", as_nobody, "this user may not write in"),
+        ("read-only", partial(as_nobody_in, tmp_path), "this user may not write in read-only"),
     ]:
         code, said = start(recipe | {"output_dir": folder}, prepare).ended()
         assert (code, cause in said) == (2, True), said
@@ -256,7 +260,6 @@ SECRETS = {"hf_hub_token": "s3cr3t-of-hf", "ms_hub_token": "s3cr3t-of-ms", "swan
 SECRET_VARIABLES = {
     "HF_TOKEN": "s3cr3t-variable",
     "OPENAI_API_KEY": "s3cr3t-api-key",
-    "HF_ENDPOINT": "http://user:s3cr3t-pass@127.0.0.1:9",
 }
 
 
@@ -266,6 +269,7 @@ def blurt(crashes):
 
     stored_login = "hf_s3cr3t" + "x" * 28
     quoted = [SECRETS["hf_hub_token"], SECRETS["ms_hub_token"], *SECRET_VARIABLES.values(), stored_login]
+    quoted.append("https://user:s3cr3t-pass@mirror.example")
     text = (
         f"request failed: {quoted} https://cdn.example/file?X-Amz-Signature=s3cr3t-signed&page=2 Bearer s3cr3t-bearer"
     )
@@ -282,5 +286,5 @@ def test_no_secret_is_in_anything_that_a_run_writes(crashes, recipe, start, tmp_
     code, said = start(recipe | SECRETS, careless, **SECRET_VARIABLES, **cache).ended()
     assert code == crashes, said
     log = Path(recipe["output_dir"], "tunewright.log").read_text()
-    assert "http://***@127.0.0.1:9" in log and "page=2" in log and ("Traceback" in log) == crashes
+    assert "https://***@mirror.example" in log and "page=2" in log and ("Traceback" in log) == crashes
     assert [path for path in tmp_path.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()] == []

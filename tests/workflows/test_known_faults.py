@@ -2,19 +2,15 @@
 
 import json
 import math
-import weakref
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import tunewright
 from tests import oracle, tiny
-from tests.workflows.test_resume import killed_at
-from tests.workflows.test_train import spoiled_copy
+from tests.live_tensors import LiveTensors
+from tests.workflows.mishaps import killed_at, spoiled_copy
 from tunewright.doctor.finding import Finding
 from tunewright.models.anatomy import trainable_parameters
 from tunewright.training.engines.replicated import ReplicatedEngine
@@ -69,33 +65,6 @@ def test_weights_that_were_not_gathered_are_never_published(method, spoil, messa
     with pytest.raises(tunewright.TrainingError, match=message):
         tunewright.train(recipe, finetuning_type=method, max_steps=1)
     assert not list(Path(recipe["output_dir"]).rglob("*.safetensors"))
-
-
-class LiveTensors(TorchDispatchMode):
-    """Counts the bytes that operators have allocated and that are not yet freed. Mapped files are no part of it."""
-
-    def __init__(self):
-        super().__init__()
-        self.bytes = self.peak = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        given = {storage.data_ptr() for storage in self._storages((args, kwargs))}
-        for storage in self._storages(result):
-            if storage.data_ptr() not in given:
-                self._count(storage.nbytes())
-                weakref.finalize(storage, self._count, -storage.nbytes())
-        return result
-
-    def _count(self, change):
-        self.bytes += change
-        self.peak = max(self.peak, self.bytes)
-
-    @staticmethod
-    def _storages(tree):
-        tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and not leaf.is_meta]
-        stored = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.UntypedStorage)]
-        return [tensor.untyped_storage() for tensor in tensors] + stored
 
 
 def peak_of_training(recipe, monkeypatch, **settings):

@@ -14,30 +14,10 @@ from safetensors.torch import load_file
 
 import tunewright
 from tests import oracle, tiny
+from tests.workflows.mishaps import Killed, StopAt, killed_at
 from tunewright.recipe import read_recipe
-from tunewright.training.observer import Observer
 from tunewright.training.run_folder.records import Manifest, RunRecord, read_stored
 from tunewright.workflows.train import train
-
-
-class Killed(BaseException):
-    pass
-
-
-class StopAt(Observer):
-    def __init__(self, step, action=None):
-        self.step, self.action = step, action
-
-    def logged(self, entry):
-        if entry["step"] == self.step:
-            if not self.action:
-                raise Killed
-            self.action()
-
-
-def killed_at(step, recipe, **overrides):
-    with pytest.raises(Killed):
-        train(read_recipe(recipe, **overrides), StopAt(step))
 
 
 def files(folder):

@@ -2,17 +2,17 @@
 
 import json
 import math
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoTokenizer
 
 import tunewright
 from tests import oracle, tiny
+from tests.workflows.mishaps import spoiled_copy
 
 # AdamW's usual epsilon would turn every gradient into its sign, and hide a wrong scale.
 EXACT = {"disable_shuffling": True, "adam_epsilon": 1e-2, "weight_decay": 0.1, "max_grad_norm": 0.5}
@@ -143,14 +143,6 @@ def test_half_precision_trains_fp32_weights_along_the_same_curve(precision, reci
     assert result.metrics["train_loss"] != exact
     for name in "adapter_model.safetensors", "checkpoint-3/optimizer.safetensors":
         assert {tensor.dtype for tensor in load_file(result.output_dir / name).values()} == {torch.float32}
-
-
-def spoiled_copy(recipe, destination, change):
-    shutil.copytree(recipe["model_name_or_path"], destination)
-    tensors = load_file(destination / "model.safetensors")
-    change(tensors)
-    save_file(tensors, destination / "model.safetensors", {"format": "pt"})
-    return str(destination)
 
 
 def test_an_fp16_overflow_skips_the_step(recipe, tmp_path):

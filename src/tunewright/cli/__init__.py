@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import tunewright
+from tunewright.cli.terminal import outliving_the_reader
 
 if TYPE_CHECKING:
     from tunewright.cli.session import Session
@@ -35,7 +36,6 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def train(words: RecipeWords) -> None:
     """Plan, rehearse, train and save. Run it again to resume."""
     from tunewright.cli.session import Session
-    from tunewright.cli.terminal import outliving_the_reader
 
     with outliving_the_reader(), Session() as session:
         recipe = session.recipe_to_train(words)
@@ -129,7 +129,7 @@ def predict(
     compare: Annotated[bool, typer.Option("--compare", help="Put the base model's answers beside them.")] = False,
 ) -> None:
     """Answer the evaluation data, and score the answers. Run it again to resume."""
-    with _using_a_tuned_model(words) as (session, recipe):
+    with outliving_the_reader(), _using_a_tuned_model(words) as (session, recipe):
         from tunewright.cli.use_view import AnswerCounter, show_metrics
         from tunewright.workflows.predict import predict
 
@@ -162,15 +162,20 @@ def export(words: RecipeWords) -> None:
 @app.command(context_settings=TAKES_RECIPE)
 def api(words: RecipeWords) -> None:
     """Serve the tuned model over OpenAI's protocol. Reads API_HOST, API_PORT, API_KEY and API_MODEL_NAME."""
+    from tunewright.cli.session import Session
     from tunewright.workflows.serve import Endpoint
+    from tunewright.workflows.tuned_recipe import read_tuned_recipe
 
-    with _using_a_tuned_model(words) as (session, recipe), Endpoint() as endpoint:
-        from tunewright.workflows.tuned_model import load
+    with outliving_the_reader(), Session() as session:
+        recipe = session.keeping_secret(read_tuned_recipe(words))
+        with Endpoint() as endpoint:  # a port that is taken is found before torch loads
+            session.set_up_libraries(recipe)
+            from tunewright.workflows.tuned_model import load
 
-        model = load(recipe)
-        session.log.open()
-        with suppress(KeyboardInterrupt):
-            endpoint.serve(model, recipe)
+            model = load(recipe)
+            session.log.open()
+            with suppress(KeyboardInterrupt):
+                endpoint.serve(model, recipe)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """Where log records go: ours to the terminal, everyone's to a file, and secrets to neither."""
 
 import logging
+import os
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from tunewright.cli.terminal import say
 from tunewright.credentials import HIDDEN, without_credentials
+from tunewright.training.ranks.environment import MEETING_FOLDER
 
 LOG_FILE = "tunewright.log"
 
@@ -35,7 +37,8 @@ class Notes(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label, colour = ("warning", "yellow") if record.levelno >= logging.WARNING else ("note", "cyan")
-        say(label, colour, self._secrets.hidden_in(record.getMessage()))
+        # Our launcher keeps the ranks' standard error for the log.
+        say(label, colour, self._secrets.hidden_in(record.getMessage()), err=MEETING_FOLDER not in os.environ)
 
 
 class LogFile(MemoryHandler):

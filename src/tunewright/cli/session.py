@@ -1,6 +1,7 @@
 """What every command shares: our notes on the terminal, libraries' noise in a log, and failures in a few lines."""
 
 import gc
+import importlib
 import io
 import logging
 import os
@@ -41,10 +42,10 @@ class Session:
         logging.captureWarnings(True)
         threading.excepthook = _log_a_threads_crash
         logging.getLogger("DeepSpeed").addFilter(self._keep_for_the_log)  # it writes to the terminal as it loads
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        for library in "TRANSFORMERS", "HF_HUB", "DATASETS":  # their own handlers would print whole URLs
+            os.environ.setdefault(f"{library}_VERBOSITY", "error")
         set_torch_variables()
-        # torch and transformers make a million objects as they load, which the collector would scan again and again.
-        gc.set_threshold(50_000, 10, 100)
+        gc.set_threshold(50_000, 10, 100)  # imports and tokenizing make many objects, and little garbage
         return self
 
     def _keep_for_the_log(self, record: logging.LogRecord) -> bool:
@@ -71,16 +72,19 @@ class Session:
         return recipe
 
     def set_up_libraries(self, recipe: Recipe) -> None:
-        """Before PEFT or a model is imported. transformers' messages then go to the log."""
+        """Imports torch, transformers and PEFT, whose messages then go to the log."""
         for name in _needless_packages(recipe):
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # Python's way to say that it is absent
+        gc.disable()  # the million objects that they make as they load live to the end
         from transformers.utils import logging as their_logging
 
-        logging.getLogger("huggingface_hub").handlers.clear()  # its retries quote whole URLs
         their_logging.disable_default_handler()
         their_logging.enable_propagation()
         their_logging.set_verbosity_warning()
         their_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+        importlib.import_module("peft")
+        gc.freeze()
+        gc.enable()
 
     def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
         if error is None or isinstance(error, BrokenPipeError | typer.Exit | SystemExit):

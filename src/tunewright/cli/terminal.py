@@ -9,16 +9,13 @@ from typing import Any, TextIO
 
 import typer
 
-from tunewright.training.ranks.environment import MEETING_FOLDER
-
 SILENCE_SECONDS = 60  # the longest that a piped job says nothing
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all control characters but tab and newline
 
 
-def say(label: str, colour: str, text: str) -> None:
+def say(label: str, colour: str, text: str, err: bool = True) -> None:
     printable = "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
-    # Our launcher keeps the ranks' standard error for the log.
-    typer.echo(f"{typer.style(f'{label}:', fg=colour, bold=True)} {printable}", err=MEETING_FOLDER not in os.environ)
+    typer.echo(f"{typer.style(f'{label}:', fg=colour, bold=True)} {printable}", err=err)
 
 
 @contextmanager

@@ -36,10 +36,6 @@ class Checkpoint:
     path: Path
     manifest: Manifest
 
-    @property
-    def step(self) -> int:
-        return self.manifest.history.step
-
     def lies_in(self, folder: Path) -> bool:
         return self.path.resolve().parent == folder.resolve()
 
@@ -60,6 +56,10 @@ class Checkpoint:
                 "Resume with that engine and, for DeepSpeed, that many ranks.",
             )
         engine.load_state(self.path)
+
+    @property
+    def step(self) -> int:
+        return self.manifest.history.step
 
     @property
     def model_digests(self) -> dict[str, str]:

@@ -48,10 +48,6 @@ class RunFolder:
         self.found = self._record_from_checkpoints() if self.record_is_damaged else self._on_disk
         self.record = self.found.model_copy(deep=True) if self.found else RunRecord(learns={})
 
-    @classmethod
-    def existing(cls, path: Path) -> "RunFolder":
-        return cls(path)
-
     def _record_from_checkpoints(self) -> RunRecord | None:
         paths = self.path.glob("checkpoint-*")
         manifests = {path.name: saved for path in paths if (saved := read_stored(path / MANIFEST, Manifest))}
