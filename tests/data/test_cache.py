@@ -48,6 +48,12 @@ def test_the_key_is_the_content_and_the_settings(rig, fills):
     assert len(fills) == 3
 
 
+def test_the_encoder_is_handed_on_only_if_it_had_to_be_loaded(rig):
+    rig.write("a.jsonl", pairs(2))
+    assert rig.prepare("a.jsonl").encoder.tokenizer.eos_token == "<end>"
+    assert rig.prepare("a.jsonl").encoder is None
+
+
 def test_the_fingerprint_follows_the_tokens_and_their_order(rig):
     def fingerprint(dataset, **settings):
         return rig.prepare(dataset, **settings).train.fingerprint

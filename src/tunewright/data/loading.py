@@ -1,6 +1,7 @@
 """Loads one named data set: from the cache if its content has been seen with these settings, else by tokenizing."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +50,10 @@ class Loader:
         """Slow to load, and not needed when the cache has everything."""
         return load_encoder(self.model, self.encoding)
 
+    @property
+    def encoder_if_loaded(self) -> "Encoder | None":
+        return vars(self).get("encoder")
+
     def load(self, name: str, entry: Entry, purpose: str, enough: tuple[int, int] | None = None) -> LoadedDataset:
         """With `enough`, the data set is a stream, which is read no further than that (see Quota)."""
         if enough:  # a stream has no length to draw from
@@ -89,7 +94,8 @@ class Loader:
     def _media_folders(self, entry: Entry) -> list[Path]:
         """Where a relative path is tried, in order."""
         place = Path(entry.location)
-        beside = [place if place.is_dir() else place.parent] if entry.origin == "file" else []
+        own_folder = place if os.path.isdir(place) else place.parent  # noqa: PTH112 (never raises)
+        beside = [own_folder] if entry.origin == "file" else []
         datasets = Path(self.data.dataset_dir)
         first = [datasets] if entry.registered else []
         if self.data.media_dir:

@@ -89,7 +89,7 @@ def _prepare(loader: Loader, demand: int | None) -> PreparedData:
 
     stored, sources = _numbered(training)
     if not training:
-        return PreparedData(stored, evaluation, report)
+        return PreparedData(stored, evaluation, report, loader.encoder_if_loaded)
     rows = selection.mix(sources, data.mix_strategy, data.interleave_probs, loader.seed)
     if demand is not None:
         costs = stored.tokens[rows] if packing else np.ones(len(rows), np.int32)
@@ -104,11 +104,13 @@ def _prepare(loader: Loader, demand: int | None) -> PreparedData:
     train = arranged(stored, rows)
     if encoding.stage == "kto" and len(tags := np.unique(train.desirable)) == 1:
         logger.warning("Every answer is marked %s, and KTO learns best from both kinds.", str(tags[0]).lower())
-    return PreparedData(train, evaluation, report)
+    return PreparedData(train, evaluation, report, loader.encoder_if_loaded)
 
 
 def _check_stage(name: str, entry: Entry, stage: str) -> None:
-    stages = PAIRED_STAGES if entry.ranking else ("kto",) if entry.columns.get("kto_tag") else (stage,)
+    if not (entry.ranking or entry.columns.get("kto_tag")):
+        return
+    stages = PAIRED_STAGES if entry.ranking else ("kto",)
     if stage not in stages:
         raise DataError(
             f"{name!r} in dataset_info.json is preference data, of a kind that stage {stage} cannot train on.",

@@ -69,7 +69,8 @@ class FileTally(BaseModel):
         for reason, drop in sorted(self.drops.items(), key=lambda item: -item[1].count):
             places = ", ".join(row_name(*example) for example in drop.examples)
             more = ", ..." if drop.count > len(drop.examples) else ""
-            detail = drop.detail and f"{', first' * (drop.count > 1)}: {drop.detail}"
+            lead_in = ", first: " if drop.count > 1 else ": "
+            detail = lead_in + drop.detail if drop.detail else ""
             lines.append(f"{counted(drop.count, 'row')} of {file} ({places}{more}): {reason}{detail}")
         return lines
 

@@ -11,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tunewright.data.cache.store import Ints, TokenStore, bounds_of
+from tunewright.data.encoding import Encoder
 from tunewright.data.packing import pack
 from tunewright.data.report import DataReport
 from tunewright.data.sample import Kind, Sample
@@ -112,6 +113,7 @@ class PreparedData:
     train: Samples
     evaluation: dict[str, Samples]  # under "" when joined; by data set with eval_on_each_dataset
     report: DataReport
+    encoder: Encoder | None = None  # if one had to be loaded to make the tokens, which spares loading it again
 
     @property
     def media_kinds(self) -> list[Kind]:

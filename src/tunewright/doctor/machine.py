@@ -114,8 +114,10 @@ def _software_facts(build: TorchBuild) -> Iterator[tuple[str, str]]:
     if not build.imports:
         yield "torch", f"{build.version}, fails to import" if build.version else "cannot be imported"
     else:
-        device = "cuda" if build.cuda_available else "npu" if build.npu_available else "cpu"
-        yield "torch", f"{build.version}, {f'CUDA {build.cuda}' if build.cuda else 'no CUDA'}, sees {device}"
+        available = {"cuda": build.cuda_available, "npu": build.npu_available, "cpu": True}
+        device = next(name for name in available if available[name])
+        cuda = f"CUDA {build.cuda}" if build.cuda else "no CUDA"
+        yield "torch", f"{build.version}, {cuda}, sees {device}"
     if build.architectures:
         yield "torch kernels", " ".join(build.architectures)
     found = (next(iter(importlib.metadata.distributions(name=name)), None) for name in _PACKAGES)
@@ -138,10 +140,8 @@ def _ascend_facts(build: TorchBuild, host: ascend.AscendHost, chip: AscendChip |
     yield "CANN kernels", " ".join(host.kernels) or "none"
     if build.torch_npu:
         released_with = " or ".join(cann_releases_for(build.torch_npu))
-        yield (
-            "torch_npu",
-            f"{build.torch_npu}, {f'made for CANN {released_with}' if released_with else 'pairing unknown'}",
-        )
+        pairing = f"made for CANN {released_with}" if released_with else "pairing unknown"
+        yield "torch_npu", f"{build.torch_npu}, {pairing}"
 
 
 def _host_facts(space: dict[str, tuple[Path, int]]) -> Iterator[tuple[str, str]]:

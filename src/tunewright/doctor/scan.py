@@ -132,7 +132,8 @@ class Scan:
             self._note("exit", line)
         elif not in_warning:
             unnamed = next((sign for sign in ("exception", "traceback", "complaint") if sign in labels), None)
-            if subject := "exception" if ends_traceback else unnamed:
+            subject = "exception" if ends_traceback else unnamed
+            if subject:
                 self._note(subject, line)
 
     def _note(self, subject: Rule | str, line: str, in_warning: bool = False) -> None:

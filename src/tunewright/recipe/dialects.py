@@ -13,6 +13,7 @@ _LONGEST_SIDE = 2048  # 0.9.0 gave a side and 0.9.1 an area, under one name
 def translate(draft: Draft) -> None:
     _fastchat(draft)
     _old_keys(draft)
+    _implied_by_switches(draft)
     _fp8(draft)
     _optimizer(draft)
     _what_to_run(draft)
@@ -61,13 +62,16 @@ def _old_keys(draft: Draft) -> None:
     for medium in ("image", "video"):
         if (size := draft.take(f"{medium}_resolution", int)) is not None:
             values.setdefault(f"{medium}_max_pixels", size**2 if size <= _LONGEST_SIDE else size)
+
+
+def _implied_by_switches(draft: Draft) -> None:
+    values = draft.values
     if draft.take("train_mm_proj_only", bool):
         values.update(freeze_vision_tower=True, freeze_language_model=True, freeze_multi_modal_projector=False)
     if draft.peek("pure_bf16", bool):
         values["bf16"] = True
-    if (seed := draft.take("data_seed", int)) is not None and not same(
-        seed, values.get("seed", FIELDS["seed"].default)
-    ):
+    seed = draft.take("data_seed", int)
+    if seed is not None and not same(seed, values.get("seed", FIELDS["seed"].default)):
         draft.refuse("data_seed", seed, "seed orders the data; set that instead")
 
 

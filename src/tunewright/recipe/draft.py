@@ -57,7 +57,8 @@ class Draft:
         for raw_key, raw_value in layer.items():
             written, _, part = spelling(raw_key).partition(".")
             key = RENAMED.get(written, written)
-            place = f"{source}, line {lines[raw_key]}: " if lines else f"{source}: " if source else ""
+            line = f", line {lines[raw_key]}" if lines else ""
+            place = f"{source}{line}: " if source else ""
             value = _cleaned(key, raw_value, place + written)
             if part:
                 value = _with_part(self.values.get(key), key, part, value)
@@ -94,11 +95,8 @@ class Draft:
     def derive(self, key: str, value: Any, *, origin: str) -> None:
         """Sets `key` from the key `origin`, unless the user set it too, in which case the two must agree."""
         if key not in self.values:
-            self.values[key], self.written[key], self.places[key] = (
-                value,
-                self.name(origin),
-                self.places.get(origin, ""),
-            )
+            self.values[key] = value
+            self.written[key], self.places[key] = self.name(origin), self.places.get(origin, "")
         elif not same(self.values[key], value):
             raise RecipeError(
                 f"{self.where(key)} is {shown(self.values[key])}, but {self.name(origin)} makes it {shown(value)}.",

@@ -52,6 +52,8 @@ def _finish(draft: Draft) -> Recipe:
     set_aside(draft)
     _read_trackers(draft)
     _settle_implied(draft)
+    _settle_intervals(draft)
+    _keep_whole_what_cannot_be_sharded(draft)
     sections = _build_sections(draft)
     recipe = Recipe.model_validate({**sections, "refusals": draft.refusals})
     values = {key: value for section in sections.values() for key, value in section}
@@ -85,6 +87,13 @@ def _settle_implied(draft: Draft) -> None:
         del values["resume_from_checkpoint"]
     if "lr_scheduler_kwargs" in values:
         values["lr_scheduler_kwargs"] = as_mapping(values["lr_scheduler_kwargs"], "lr_scheduler_kwargs")
+    if "loraplus_lr_ratio" in values and not same(values.get("finetuning_type", "lora"), "lora"):
+        del values["loraplus_lr_ratio"]
+        draft.ignored.append("loraplus_lr_ratio")
+
+
+def _settle_intervals(draft: Draft) -> None:
+    values = draft.values
     # transformers takes these zeros as "never", and as "when logging".
     for kind in ("logging", "save"):
         if draft.peek(f"{kind}_steps", float, 1) <= 0:
@@ -98,18 +107,19 @@ def _settle_implied(draft: Draft) -> None:
         values["do_eval"] = True
     if strategy == "steps":
         values.setdefault("eval_steps", draft.peek("logging_steps", float, FIELDS["logging_steps"].default))
-    quantised = not same(values.get("quantization_bit") or "none", "none")
-    if quantised or not same(values.get("optim", "adamw"), "adamw"):
-        if any(
-            not same(values.get(key, "none"), "none") and not same(values[key], "auto")
-            for key in ("sharding", "offload")
-        ):
-            whole = "Quantised weights" if quantised else f"The state of optim: {values['optim']}"
-            draft.notes.append(f"{whole} cannot be sharded or offloaded, so each card holds the whole model.")
-        values.update(sharding="none", offload="none", engine="fsdp", deepspeed_options={})
-    if "loraplus_lr_ratio" in values and not same(values.get("finetuning_type", "lora"), "lora"):
-        del values["loraplus_lr_ratio"]
-        draft.ignored.append("loraplus_lr_ratio")
+
+
+def _keep_whole_what_cannot_be_sharded(draft: Draft) -> None:
+    values = draft.values
+    if not same(values.get("quantization_bit") or "none", "none"):
+        whole = "Quantised weights"
+    elif not same(values.get("optim", "adamw"), "adamw"):
+        whole = f"The state of optim: {values['optim']}"
+    else:
+        return
+    if any(str(values.get(key)).lower() not in ("none", "auto") for key in ("sharding", "offload")):
+        draft.notes.append(f"{whole} cannot be sharded or offloaded, so each card holds the whole model.")
+    values.update(sharding="none", offload="none", engine="fsdp", deepspeed_options={})
 
 
 def _build_sections(draft: Draft) -> dict[str, Section]:

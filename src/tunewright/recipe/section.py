@@ -29,7 +29,7 @@ def as_switch(value: Any) -> bool | None:
     return False if word in ("false", "f", "no", "n", "off", "0") else None
 
 
-def bits_as_a_number(bits: Any) -> Any:
+def _bits_as_a_number(bits: Any) -> Any:
     return {"4": 4, "8": 8, "none": None}.get(str(bits).lower(), bits)
 
 
@@ -64,6 +64,7 @@ def _none_unless_positive(value: int | None) -> int | None:
     return value if value and value > 0 else None
 
 
+Bits = Annotated[Literal[4, 8] | None, BeforeValidator(_bits_as_a_number)]
 Location = Annotated[str, BeforeValidator(expand_home)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(split_list)]
 OptionalPath = Annotated[Path | None, BeforeValidator(expand_home)]

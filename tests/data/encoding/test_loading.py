@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from tests.data.encoding import vocabularies
 from tests.data.encoding.chats import TOOL_CHAT, chat, encode, encoder_for, learned, marked
 from tunewright.data.conversation import UnusableRow
-from tunewright.data.encoding import encoder_fingerprint, load_encoder, vocabulary
+from tunewright.data.encoding import encoder_fingerprint, load_encoder
 from tunewright.errors import RecipeError
 from tunewright.recipe import EncodingSettings, ModelSettings
 
@@ -114,7 +114,7 @@ def test_a_hub_name_chooses_the_tokenizer_as_it_does_in_transformers(tmp_path, m
     folder = vocabularies.small(tmp_path / name, tokenizer_class="GPT2Tokenizer")
     (folder / "config.json").write_text('{"model_type": "gpt2"}')
     monkeypatch.chdir(tmp_path)  # so that the name finds this folder, and no hub is asked
-    monkeypatch.setattr(vocabulary, "model_folder", lambda *_, **__: folder)
+    monkeypatch.setattr("tunewright.data.encoding.tokenizer.model_folder", lambda *_, **__: folder)
     assert type(encoder_for(name).tokenizer) is type(AutoTokenizer.from_pretrained(name))
 
 

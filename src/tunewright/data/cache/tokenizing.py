@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 CHUNK_ROWS = 512
 CHUNK_CHARACTERS = 1_000_000
+MANY_CHUNKS = 8
 PROGRESS_SECONDS = 15
 
 
@@ -71,7 +73,10 @@ def fill_store(
     tokens_due, rows_due = quota.enough or (0, 0)
     last_said = time.monotonic()
     chunks = _chunks(source, layout, quota, tallies)
-    with StoreWriter(folder) as writer, closing(ordered_map(encode, chunks, workers)) as results:
+    first = list(islice(chunks, MANY_CHUNKS))
+    if len(first) == MANY_CHUNKS:
+        encoder.expect_much_text()  # before the workers are forked, so that they share what it sets up
+    with StoreWriter(folder) as writer, closing(ordered_map(encode, chain(first, chunks), workers)) as results:
         for file, tally, block, found in results:
             tallies[file].add(tally)
             media_files |= found

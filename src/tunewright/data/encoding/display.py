@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
-from tunewright.data.encoding.vocabulary import load_tokenizer
+from tunewright.data.encoding.tokenizer import load_tokenizer
 from tunewright.hub import model_folder
 from tunewright.recipe import EncodingSettings, ModelSettings
 

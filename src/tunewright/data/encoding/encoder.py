@@ -63,6 +63,9 @@ class Encoder:
         located = self._vocabulary.locate([(text, []) for text in texts])
         return [self._document(row, ids) for row, (ids, _) in zip(rows, located, strict=True)]
 
+    def expect_much_text(self) -> None:
+        self._vocabulary.expect_much_text()
+
     def save(self, folder: Path) -> None:
         """The tokenizer and any processor, with the template that was trained on."""
         self.tokenizer.save_pretrained(folder)

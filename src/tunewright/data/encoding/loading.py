@@ -3,7 +3,8 @@
 from tunewright.data.encoding.catalog import template_source
 from tunewright.data.encoding.encoder import ChatEncoder, Encoder
 from tunewright.data.encoding.preference import PairEncoder, VerdictEncoder
-from tunewright.data.encoding.vocabulary import Vocabulary, declared_stop_ids, load_tokenizer
+from tunewright.data.encoding.tokenizer import declared_stop_ids, load_tokenizer
+from tunewright.data.encoding.vocabulary import Vocabulary
 from tunewright.data.media import load_media
 from tunewright.hub import model_folder
 from tunewright.recipe import EncodingSettings, ModelSettings

@@ -57,7 +57,8 @@ def choose_template(settings: EncodingSettings, vocabulary: Vocabulary, media: M
         notes.append("Thinking cannot be turned off: this chat template has no enable_thinking switch.")
     source = _with_defaults(_with_system(source, system), variables)
     if name and is_own:
-        notes.append(f"template {name}: using the model's own chat template{', thinking off' * (thinking is False)}.")
+        mode = ", thinking off" if thinking is False else ""
+        notes.append(f"template {name}: using the model's own chat template{mode}.")
     elif name and own:
         own = _with_defaults(_with_system(own, settings.default_system or None), {"enable_thinking": thinking})
         if difference := _first_difference(source, own, vocabulary.tokenizer.special_tokens_map):

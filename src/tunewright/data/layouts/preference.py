@@ -7,14 +7,13 @@ from typing import Any
 from tunewright.data.conversation import EMPTY_SIDE, Conversation, Message, UnusableRow
 from tunewright.data.layouts.layout import EMPTY_ANSWER, Layout, Reading, listed_fields
 from tunewright.data.layouts.values import as_text
-from tunewright.recipe import PAIRED_STAGES
 from tunewright.recipe.section import as_switch
 
 Names = Mapping[str, str | None]
 
 
 def layout_for(stage: str, columns: Names, tags: Names, formatting: str | None) -> Layout:
-    kind = PairLayout if stage in PAIRED_STAGES else VerdictLayout if stage == "kto" else Layout
+    kind = {"dpo": PairLayout, "rm": PairLayout, "kto": VerdictLayout}.get(stage, Layout)
     return kind(columns, tags, formatting=formatting, plain_text=stage == "pt")
 
 
@@ -54,7 +53,7 @@ class VerdictLayout(Layout):
     def _chat(self, row: dict[str, Any], found: dict[str, str], values: dict[str, Any]) -> Reading:
         if "kto_tag" not in found:
             name = self.columns.get("kto_tag") or "kto_tag or label"
-            hint = " (for pairs, set stage: dpo)" * ("chosen" in found)
+            hint = " (for pairs, set stage: dpo)" if "chosen" in found else ""
             raise UnusableRow(f"no {name} among {listed_fields(row)}{hint}")
         tag = values.get("kto_tag")
         desirable = bool(tag) if tag in (0, 1) else as_switch(str(tag).strip())

@@ -89,9 +89,8 @@ class Media:
                 "Check that its preprocessor_config.json or processor_config.json is there and whole.",
             ) from error
         if getattr(getattr(processor, "video_processor", None), "cap_pixels_per_frame", False) is None:
-            processor.video_processor.cap_pixels_per_frame = (
-                False  # its default, less a warning; the recipe has the cap
-            )
+            # Its default, less a warning. The recipe has the cap.
+            processor.video_processor.cap_pixels_per_frame = False
         processor.tokenizer("a")  # the first call changes its settings, which two threads must not do at once
         return processor
 
@@ -243,5 +242,7 @@ def _concatenated(arrays: list[NDArray[Any]]) -> NDArray[Any]:
     shape = np.max([array.shape for array in arrays], 0)
     whole, start = np.zeros((sum(map(len, arrays)), *shape[1:]), arrays[0].dtype), 0
     for array in arrays:
-        whole[start : (start := start + len(array))][tuple(map(slice, array.shape))] = array
+        corner = tuple(map(slice, array.shape))
+        whole[start:][corner] = array
+        start += len(array)
     return whole

@@ -100,8 +100,8 @@ def _registered(name: str, fields: Any, registry_path: Path, folder: Path) -> En
         fault = error.errors()[0]
         raise DataError(f"{where} has a bad {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
     for block, given, known in (("columns", entry.columns, COLUMNS), ("tags", entry.tags, TAGS)):
-        for key in given.keys() - set(known):
-            raise DataError(f"{where} has {key!r} under {block}.", f"The keys there are {', '.join(known)}.")
+        if unknown := sorted(given.keys() - set(known)):
+            raise DataError(f"{where} has {unknown[0]!r} under {block}.", f"The keys there are {', '.join(known)}.")
     if origin != "file":
         return entry
     path = folder / expand_home(entry.location)

@@ -109,7 +109,8 @@ def _shown(cell: Any) -> str:
     if form := FIXED_POINT.fullmatch(cell.number_format):
         grouped, whole, decimals, percent = form.groups("")
         width = len(whole) + (len(decimals) + 1 if decimals else 0)
-        return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
+        scaled, separator = (100 * value if percent else value), ("," if grouped else "")
+        return f"{scaled:0{width}{separator}.{len(decimals)}f}{percent}"
     return f"{value:.15g}"  # Excel's own precision
 
 

@@ -1,16 +1,16 @@
 """Which model is loaded, and which of its weights learn."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import SecretStr, field_validator, model_validator
+from pydantic import SecretStr, model_validator
 
 from tunewright.recipe.section import (
+    Bits,
     Location,
     Locations,
     Names,
     OptionalPath,
     Section,
-    bits_as_a_number,
     setting,
 )
 
@@ -23,7 +23,7 @@ class ModelSettings(Section):
     hf_hub_token: SecretStr | None = setting(None, "Hugging Face access token. Never logged or saved.")
     ms_hub_token: SecretStr | None = setting(None, "ModelScope access token. Never logged or saved.")
     train_from_scratch: bool = setting(False, "Take only the architecture, and start from random weights.")
-    quantization_bit: Literal[4, 8] | None = setting(None, "QLoRA: hold the frozen weights in 4 or 8 bits.")
+    quantization_bit: Bits = setting(None, "QLoRA: hold the frozen weights in 4 or 8 bits.")
     quantization_type: Literal["nf4", "fp4"] = setting("nf4", "The 4-bit number format.")
     double_quantization: bool = setting(True, "Quantise the 4-bit scales too.")
     rope_scaling: Literal["none", "linear", "dynamic", "yarn", "llama3"] = setting(
@@ -32,11 +32,6 @@ class ModelSettings(Section):
     add_tokens: Names = setting((), "New ordinary tokens.")
     add_special_tokens: Names = setting((), "New special tokens.")
     resize_vocab: bool = setting(False, "Grow the embeddings to the tokenizer's size, as new tokens do anyway.")
-
-    @field_validator("quantization_bit", mode="before")
-    @classmethod
-    def _bits_as_a_number(cls, bits: Any) -> Any:
-        return bits_as_a_number(bits)
 
     def idle_keys(self) -> list[str]:
         return [] if self.quantization_bit == 4 else ["quantization_type", "double_quantization"]

@@ -1,10 +1,8 @@
 """The settings of the stages that learn from preferences."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import field_validator
-
-from tunewright.recipe.section import Location, Locations, Section, bits_as_a_number, setting
+from tunewright.recipe.section import Bits, Location, Locations, Section, setting
 
 PAIRED_STAGES = ("dpo", "rm")
 PREFERENCE_STAGES = (*PAIRED_STAGES, "kto")
@@ -22,12 +20,7 @@ class PreferenceSettings(Section):
     kto_rejected_weight: float = setting(1.0, "KTO's weight for undesirable answers.", ge=0)
     ref_model: Location | None = setting(None, "The reference model. Unset: the model as the run finds it.")
     ref_model_adapters: Locations = setting((), "Adapters of `ref_model`.")
-    ref_model_quantization_bit: Literal[4, 8] | None = setting(None, "Hold `ref_model` in 4 or 8 bits.")
-
-    @field_validator("ref_model_quantization_bit", mode="before")
-    @classmethod
-    def _bits_as_a_number(cls, bits: Any) -> Any:
-        return bits_as_a_number(bits)
+    ref_model_quantization_bit: Bits = setting(None, "Hold `ref_model` in 4 or 8 bits.")
 
     def needs_reference(self, stage: str) -> bool:
         return stage == "kto" or (stage == "dpo" and self.pref_loss not in ("orpo", "simpo"))
