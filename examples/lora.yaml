@@ -7,8 +7,8 @@ finetuning_type: lora
 lora_rank: 8
 lora_target: all
 
-per_device_train_batch_size: 8
-learning_rate: 1.0e-4
+per_device_train_batch_size: 2
+learning_rate: 3.0e-4
 num_train_epochs: 3
 lr_scheduler_type: cosine
 warmup_ratio: 0.1

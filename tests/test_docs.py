@@ -57,3 +57,14 @@ def test_both_readmes_lead_to_every_page_and_give_the_same_figures():
         return [re.findall(r"\d+\.\d+", row) for row in rows]
 
     assert figures(english) == figures(chinese)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_file_of_ours_that_a_page_names_exists(page):
+    """A path is ours if it starts with a folder of the package, or with one of these."""
+    package = ROOT / "src" / "tunewright"
+    bases = {folder.name: package for folder in package.iterdir()}
+    bases |= dict.fromkeys(["benchmarks", "examples", "tests"], ROOT)
+    named = re.findall(r"(?<![\w/.-])(\w+)/([\w/.-]+\.(?:py|toml|yaml))\b", page.read_text("utf-8"))
+    paths = [bases[folder] / folder / rest for folder, rest in named if folder in bases]
+    assert [path for path in paths if not path.exists()] == []

@@ -27,7 +27,7 @@ def write_text_model(family, template, folder):
     if template:
         tokenizer.chat_template = vocabularies.published_template(template)
     tokenizer.save_pretrained(folder)
-    tiny.model(family).save_pretrained(folder)
+    tiny.model(family).bfloat16().save_pretrained(folder)  # as published, so a faint adapter would not export
 
 
 WRITERS = {  # by the start of a model's name, the first that fits

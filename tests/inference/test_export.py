@@ -69,6 +69,8 @@ def test_stock_transformers_get_the_tuned_models_text_from_readable_shards(adapt
         ("llama", {"modules_to_save": ["lm_head"], "use_rslora": True}),  # one side of tied embeddings
         ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),  # both sides, trained apart
         ("llama", {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("qwen2", {"bias": "all"}),
+        ("llama", {"target_modules": ["lm_head", "q_proj"]}),
         ("gpt2", {"fan_in_fan_out": True}),
         ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
         ("lfm2", {}),
@@ -174,13 +176,26 @@ def test_a_run_and_its_export_continue_text_alike(recipe, tmp_path, settings):
     assert len({model.complete("red <f> oak", max_tokens=3, temperature=0) for model in models}) == 1
 
 
-def test_a_change_that_bf16_would_round_away_is_kept_apart_or_refused(tmp_path):
+def test_a_change_that_bf16_would_round_away_survives_the_export_and_is_served_apart(tmp_path, monkeypatch):
     tiny.model("qwen2").to(torch.bfloat16).save_pretrained(tmp_path / "base")
     tiny.tokenizer().save_pretrained(tmp_path / "base")
-    faint, strong = (write_adapter(tmp_path / str(size), tmp_path / "base", size) for size in (2e-4, 0.05))
-    with pytest.raises(TunewrightError, match=r"keeps only .*\nSet infer_dtype"):
-        tunewright.export(faint, export_dir=tmp_path / "out")
-    assert not list((tmp_path / "out").iterdir())
+    faint, weak, strong = (write_adapter(tmp_path / str(size), tmp_path / "base", size) for size in (2e-4, 5e-4, 0.05))
+
+    def values(model):
+        return torch.cat([weight.float().flatten() for weight in model.state_dict().values()])
+
+    base = values(stock(tmp_path / "base"))
+    change = values(stock(tmp_path / "base", weak).merge_and_unload()) - base
+    by_peft = values(stock(tmp_path / "base", weak, dtype=torch.bfloat16).merge_and_unload()) - base
+    ours = values(stock(tunewright.export(weak, export_dir=tmp_path / "out").export_dir)) - base
+    assert by_peft @ change / (change @ change) < 0.9
+    assert ours @ change / (change @ change) == pytest.approx(1, abs=0.02)
+    assert ((ours - change).abs() <= (base + change).abs() / 128 + 1e-7).all()  # a step of bf16
+    assert not ours[change == 0].any()
+    with monkeypatch.context() as patch, pytest.raises(TunewrightError, match=r"keeps only .*\nSet infer_dtype"):
+        patch.setattr(merging, "is_faint", lambda _: False)
+        tunewright.export(faint, export_dir=tmp_path / "refused")
+    assert not list((tmp_path / "refused").iterdir())
     assert tunewright.export(faint, export_dir=tmp_path / "out", infer_dtype="float32").drift < 1e-5
     assert tunewright.export(strong, export_dir=tmp_path / "out").drift < 0.03
     assert stock(tmp_path / "out", dtype="auto").dtype == torch.bfloat16
@@ -194,7 +209,7 @@ def test_a_faulty_merge_and_an_unused_key_fail_and_leave_the_earlier_export(mode
     tunewright.export(adapter, export_dir=out)
     earlier = {file.name: file.read_bytes() for file in out.iterdir()}
     with monkeypatch.context() as patch, pytest.raises(TunewrightError, match="read back and discarded"):
-        patch.setattr(merging, "merged", lambda model, _: model)
+        patch.setattr(merging, "_merged_weight", lambda layer: layer.base_layer.weight.data)
         tunewright.export(adapter, export_dir=out)
     tensors = load_file(adapter / "adapter_model.safetensors")
     stray = {"base_model.model.model.layers.9.mlp.up_proj.lora_A.weight": torch.ones(4, 64)}

@@ -24,6 +24,7 @@ from tunewright.models.tuning import trained_whole
 from tunewright.recipe import Recipe
 
 LEAST_KEPT = 0.95  # of an adapter's change to a weight, after rounding
+SAMPLED_ROWS = 16
 PACKED_FOR_ROWS = 32
 
 
@@ -82,15 +83,25 @@ def _merge_adapters(module: nn.Module) -> None:
 
 
 def _merges_without_loss(layer: AnyModule) -> bool:
-    """A change that is small beside a 16-bit weight is rounded away, so such an adapter stays apart."""
-    if is_quantised(layer.get_base_layer()):
-        return False
-    if type(layer) is not lora.Linear or layer.fan_in_fan_out:
-        return True
-    weight = layer.base_layer.weight[:16]
-    change = layer.lora_B["default"].weight[:16] @ layer.lora_A["default"].weight * layer.scaling["default"]
-    kept = (weight + change).to(weight.dtype).float() - weight.float()
-    return bool((kept * change).sum() >= LEAST_KEPT * change.square().sum())
+    return not (is_quantised(layer.get_base_layer()) or is_faint(layer))
+
+
+@torch.no_grad()
+def is_faint(module: nn.Module) -> bool:
+    """Whether merging would round away much of what the adapters in `module` change, as judged on a few rows of each.
+
+    A weight lies on its format's grid, so a change of under half a step is lost whole.
+    """
+    kept = wanted = 0.0
+    for layer in module.modules():
+        if type(layer) is lora.Linear and not layer.fan_in_fan_out:
+            weight = layer.base_layer.weight[:SAMPLED_ROWS]
+            up, down = layer.lora_B["default"].weight[:SAMPLED_ROWS], layer.lora_A["default"].weight
+            change = up @ down * layer.scaling["default"]
+            rounded = (weight + change).to(weight.dtype).float() - weight.float()
+            kept += float((rounded * change).sum())
+            wanted += float(change.square().sum())
+    return kept < LEAST_KEPT * wanted
 
 
 def _pack_linear_layers(model: nn.Module, device: Device) -> None:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 OLLAMA_CONTEXT = 4096  # unless training had longer samples
-MEMORY_SHARE = 0.25  # of what is free; merged weights that would take more are kept on disk
+MEMORY_SHARE = 0.5  # of what is free; weights that would take more in fp32 are merged on disk
 
 
 @dataclass(frozen=True)
@@ -54,17 +54,19 @@ def export(recipe: Recipe) -> ExportResult:
     stored = weights.config.dtype or torch.float32
     dtype = _merged_dtype(recipe, stored, adapter)
     parameters = count_parameters(skeleton_of(weights.config))
+    spills = parameters * torch.float32.itemsize > MEMORY_SHARE * host_memory()[1]
     result_bytes = parameters * (2 if gguf else dtype.itemsize)
-    merging_bytes = parameters * _merging_bytes_per_weight(stored, dtype, adapter)
-    spills = merging_bytes > MEMORY_SHARE * host_memory()[1]
+    scratch_bytes = parameters * _scratch_bytes_per_weight(stored, dtype, adapter) if spills else 0
 
-    with destination.staged(result_bytes + merging_bytes if spills else result_bytes) as (result, workshop):
+    with destination.staged(result_bytes + scratch_bytes) as (result, workshop):
         scratch = workshop if spills else None
         model = trained_base(weights, stored, scratch)
         inputs = probe_inputs(encoder)
         base = exact_logits(model, inputs)
-        tuned = exact_logits(weights.adapted(twin_of(model)), inputs) if adapter else base
-        model = merge(model, adapter, dtype, scratch)
+        adapted = weights.adapted(twin_of(model))
+        tuned = exact_logits(adapted, inputs) if adapter else base
+        model = merge(model, adapted, adapter, dtype, scratch)
+        del adapted  # it holds the unmerged weights
 
         context = min(context_length(weights.config, recipe), max(OLLAMA_CONTEXT, recipe.encoding.cutoff_len))
         if gguf:
@@ -117,7 +119,7 @@ def _merged_dtype(recipe: Recipe, stored: torch.dtype, adapter: Path | None) -> 
     return torch.float16 if compute.fp16 else torch.float32
 
 
-def _merging_bytes_per_weight(stored: torch.dtype, dtype: torch.dtype, adapter: Path | None) -> int:
+def _scratch_bytes_per_weight(stored: torch.dtype, dtype: torch.dtype, adapter: Path | None) -> int:
     if stored != dtype:
         return torch.float32.itemsize
     return stored.itemsize if adapter else 0

@@ -1,5 +1,6 @@
 """Whether an export still is the tuned model. Logits are computed in fp32, so only the weights can make them differ."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,10 +21,13 @@ from tunewright.errors import RecipeError, TunewrightError
 from tunewright.models.anatomy import decoder_layers
 from tunewright.models.rerouting import rerouted
 
+logger = logging.getLogger(__name__)
+
 TEXT = "The ferry leaves at 7:40, so we should be at the quay by half past. How long is the walk? 请用中文回答。"
 # Of the logits' spread. Rounding merged weights to bf16 moves the logits by about a hundredth.
 MOST_DRIFT = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.05}
-LEAST_KEPT, LEAST_EFFECT = 0.5, 1e-3
+LEAST_KEPT, NEARLY_ALL = 0.5, 0.9  # of the adapter's effect
+LEAST_EFFECT = 1e-3  # below which the adapter has changed nothing worth keeping
 PROBE_TOKENS = 32  # the model runs three times, in fp32 on the CPU
 HEAD_ROWS = 1024  # widened at a time
 
@@ -49,17 +53,18 @@ class Drift:
         return cls(float((exported - tuned).norm() / spread), float(effect.norm() / spread), float(kept))
 
     def require_small(self, dtype: torch.dtype) -> None:
-        if not self.drift <= MOST_DRIFT[dtype]:
-            problem = f"its logits differ from the tuned model's by {self.drift:.1%}"
-        elif self.effect > LEAST_EFFECT and self.kept < LEAST_KEPT:
-            problem = f"it keeps only {max(0, self.kept):.0%} of what the adapter changes"
-        else:
-            return
         wider = "float16 or float32" if dtype == torch.bfloat16 else "float32"
-        raise TunewrightError(
-            f"The export was read back and discarded: {problem}.",
-            "Serve the adapter unmerged." if dtype == torch.float32 else f"Set infer_dtype: {wider}, to round less.",
-        )
+        remedy = f"Set infer_dtype: {wider}, to round less."
+        if dtype == torch.float32:
+            remedy = "Serve the adapter unmerged."
+        discarded = "The export was read back and discarded"
+        if not self.drift <= MOST_DRIFT[dtype]:
+            raise TunewrightError(f"{discarded}: its logits differ from the tuned model's by {self.drift:.1%}.", remedy)
+        if self.effect > LEAST_EFFECT and self.kept < NEARLY_ALL:
+            loss = f"keeps only {max(0, self.kept):.0%} of what the adapter changes."
+            if self.kept < LEAST_KEPT:
+                raise TunewrightError(f"{discarded}: it {loss}", remedy)
+            logger.warning("The export %s %s", loss, remedy)
 
 
 def probe(encoder: Encoder) -> TokenSequence:

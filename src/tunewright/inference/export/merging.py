@@ -1,22 +1,26 @@
-"""Merges adapters, if need be with the weights on disk, so that a model larger than memory can be exported.
+"""Merges an adapter, if need be with the weights on disk, so that a model larger than memory can be exported.
 
-transformers maps a checkpoint's files, and reads a weight only when it is used. Writing to such a weight copies it
-into memory. Given a `scratch` folder, each weight is first moved to a file there that is mapped for writing, and PEFT
-merges in place.
+transformers maps a checkpoint's files, and reads a weight only when it is used. Given a `scratch` folder, each weight
+that changes goes to a file there that is mapped for writing. Plain LoRA layers are summed here, one at a time, and an
+adapter that has anything else is merged by PEFT.
 """
 
 import copy
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from peft.tuners import lora
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from tunewright.inference.weights import Weights
+from tunewright.inference.weights import Weights, is_faint
 from tunewright.models.adapters import merged
 from tunewright.models.quantization import dequantised, is_quantised
+
+NOISE_VALUES = 65521  # then they repeat; a prime, so that no two rows get the same
 
 
 def trained_base(weights: Weights, dtype: torch.dtype, scratch: Path | None) -> PreTrainedModel:
@@ -35,19 +39,67 @@ def twin_of(model: PreTrainedModel) -> PreTrainedModel:
     return copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, False) for weight in model.parameters()})
 
 
-def merge(model: PreTrainedModel, adapter: Path | None, dtype: torch.dtype, scratch: Path | None) -> PreTrainedModel:
+def merge(
+    model: PreTrainedModel, adapted: PreTrainedModel, adapter: Path | None, dtype: torch.dtype, scratch: Path | None
+) -> PreTrainedModel:
+    """`adapted` is the twin of `model` that carries `adapter`. Each sum is rounded only once, to `dtype`."""
+    layers = _plain_layers(model, adapted)
+    needs_peft = _has_more_than(layers.values(), model, adapted)
+    # Rounding to the nearest would undo changes of under half a step. By chance, they survive on average.
+    by_chance = model.dtype == dtype == torch.bfloat16 and is_faint(adapted)
+    chance, sums = torch.Generator().manual_seed(0), {}
+    if by_chance or not needs_peft:
+        for name, layer in layers.items():
+            exact = _merged_weight(layer)
+            sums[name] = _stored(_rounded_by_chance(exact, chance) if by_chance else exact.to(dtype), scratch)
+
     changes_dtype = model.dtype != dtype
-    if adapter:
-        _store_weights(model, torch.float32 if changes_dtype else None, scratch)  # so the sum is rounded only once
+    if adapter and needs_peft:
+        for weight in model.parameters():
+            weight.data = _stored(weight.data.float() if changes_dtype else weight.data, scratch)
         model = merged(model, adapter)
-    if changes_dtype and model.dtype != dtype:
-        _store_weights(model, dtype, scratch)
+    for name, weight in model.named_parameters():
+        if name in sums:
+            weight.data = sums[name]
+        elif changes_dtype and weight.dtype != dtype:
+            weight.data = _stored(weight.data.to(dtype), scratch)
     return model
 
 
-def _store_weights(model: nn.Module, dtype: torch.dtype | None, scratch: Path | None) -> None:
-    for weight in model.parameters():
-        weight.data = _stored(weight.data.to(dtype or weight.dtype), scratch)
+def _plain_layers(model: PreTrainedModel, adapted: PreTrainedModel) -> dict[str, lora.Linear]:
+    """Those that only add B @ A to a weight of `model`, by that weight's name. The head's may be the embedding too."""
+    names = {weight.data_ptr(): name for name, weight in model.named_parameters()}
+    return {
+        names[layer.base_layer.weight.data_ptr()]: layer
+        for layer in adapted.modules()
+        if type(layer) is lora.Linear
+        and not layer.lora_variant
+        and layer.base_layer.weight.data_ptr() in names
+        and layer is not adapted.get_output_embeddings()
+    }
+
+
+def _has_more_than(layers: Iterable[lora.Linear], model: PreTrainedModel, adapted: PreTrainedModel) -> bool:
+    """Whether `adapted` has a weight that is neither the model's own nor the A or B of one of `layers`."""
+    factors = [side["default"].weight for layer in layers for side in (layer.lora_A, layer.lora_B)]
+    known = {weight.data_ptr() for weight in [*model.parameters(), *factors]}
+    return any(weight.data_ptr() not in known for weight in adapted.parameters())
+
+
+@torch.no_grad()
+def _merged_weight(layer: lora.Linear) -> Tensor:
+    """In fp32."""
+    return layer.get_delta_weight("default").float().add_(layer.base_layer.weight)
+
+
+def _rounded_by_chance(weight: Tensor, chance: torch.Generator) -> Tensor:
+    """bf16 is the upper half of fp32. The larger the lower half, the likelier that added noise carries out of it."""
+    rounded = torch.empty(weight.shape, dtype=torch.bfloat16)
+    noise = torch.randint(2**16, (min(weight.numel(), NOISE_VALUES),), generator=chance, dtype=torch.int32)
+    sources, targets = weight.flatten().view(torch.int32), rounded.view(-1).view(torch.int16)
+    for source, target in zip(sources.split(NOISE_VALUES), targets.split(NOISE_VALUES), strict=True):
+        target.copy_((source + noise[: len(source)]) >> 16)
+    return rounded
 
 
 def _stored(tensor: Tensor, scratch: Path | None) -> Tensor:
