@@ -87,7 +87,7 @@ def _merges_without_loss(layer: AnyModule) -> bool:
 
 
 @torch.no_grad()
-def is_faint(module: nn.Module) -> bool:
+def is_faint(module: AnyModule) -> bool:
     """Whether merging would round away much of what the adapters in `module` change, as judged on a few rows of each.
 
     A weight lies on its format's grid, so a change of under half a step is lost whole.
