@@ -44,7 +44,8 @@ def test_json(encoding):
 
 
 @pytest.mark.parametrize(
-    ("word", "encoding"), [("保存", "gbk"), ("数据", "gbk"), ("höflich", "cp1252"), ("é", "utf-8"), ("→★😀", "utf-8")]
+    ("word", "encoding"),
+    [("保存", "gbk"), ("数据", "gbk"), ("模型 甲", "gbk"), ("höflich", "cp1252"), ("é", "utf-8"), ("→★😀", "utf-8")],
 )
 def test_one_short_word_beyond_ascii_survives(word, encoding):
     assert read_file(f"model_name_or_path: {word}\n".encode(encoding)).model.model_name_or_path == word

@@ -6,7 +6,7 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import TextIO
 
-from tunewright.charsets import encoding_of
+from tunewright import charsets
 from tunewright.data.sources.row import MAX_ROW_CHARACTERS, Row, place, too_large
 from tunewright.errors import DataError
 
@@ -18,7 +18,7 @@ SAMPLE_BYTES = 1 << 20
 @contextmanager
 def open_text(path: Path, note: Note) -> Iterator[TextIO]:
     """The file's text, with no byte-order mark and with every kind of line end as a newline."""
-    encoding = encoding_of(_sample(path)) or "utf-8-sig"
+    encoding = charsets.encoding_of(_sample(path), charsets.ALL) or "utf-8-sig"
     if not encoding.startswith("utf"):
         note(f"is not UTF-8, and was read as {encoding}")
     try:
