@@ -16,7 +16,7 @@ import tunewright
 from tests import oracle, tiny
 from tests.models.original_chatglm import CORPUS, Original, tiktoken_ranks, write_checkpoint
 from tests.models.runs import assert_follows, assert_resumes, assert_same_loss
-from tunewright.data.encoding.vocabulary import load_tokenizer
+from tunewright.data.encoding import load_tokenizer
 from tunewright.models.loading import load_config, pretrained_model
 from tunewright.recipe import ModelSettings
 

@@ -10,8 +10,7 @@ from pathlib import Path
 from torch import nn
 
 from tunewright.data import PreparedData, prepare_data
-from tunewright.data.encoding import load_encoder
-from tunewright.data.encoding.vocabulary import load_tokenizer
+from tunewright.data.encoding import load_encoder, load_tokenizer
 from tunewright.devices import Device
 from tunewright.errors import RecipeError
 from tunewright.models.assembly import assemble
@@ -86,7 +85,7 @@ class Job:
         self.data = blueprint.data
 
     def plan(self, data: PreparedData, order: Order, observer: Observer) -> Plan:
-        self.encoder = load_encoder(self.recipe.model, self.recipe.encoding)
+        self.encoder = data.encoder or load_encoder(self.recipe.model, self.recipe.encoding)
         summary = self.blueprint.summary(data, order, self._machine())
         for _ in range(number(SHRINKS, 0)):
             summary = replace(summary, plan=summary.plan.shrunk() or summary.plan)
@@ -111,6 +110,7 @@ class Job:
     def score_apart(self, start: Recipe, references: References, due: Due, data: PreparedData, order: Order) -> None:
         """Loads `ref_model`, or failing that the model of `start`, and frees it once it has given its values."""
         recipe = untrained(_with_ref_model(self.recipe) if self.recipe.preference.ref_model else start)
+        data = replace(data, encoder=None)  # that model may have another
         job = Job(recipe, self.device, self.group, lambda: data)
         references.compute(job.stepper(job.plan(data, order, Observer()), 1, None), due)
         del job
