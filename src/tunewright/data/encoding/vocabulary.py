@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer
 
 from tunewright.data.encoding.byte_pairs import BytePairTokenizer
-from tunewright.data.encoding.tokenizer import has_backend, load_tokenizer  # noqa: F401
+from tunewright.data.encoding.tokenizer import has_backend
 from tunewright.data.encoding.words import WordTokenizer
 from tunewright.data.sample import shared_length
 
