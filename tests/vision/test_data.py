@@ -7,6 +7,7 @@ import random
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -25,7 +26,6 @@ from tunewright.data.encoding import load_encoder
 from tunewright.data.media import image_uri, images, processing, videos
 from tunewright.data.media.sizes import Area, Sampling
 from tunewright.data.sample import Medium
-from tunewright.data.sources import source
 from tunewright.errors import DataError, RecipeError
 from tunewright.recipe import read_recipe
 from tunewright.workflows.data import inspect_data
@@ -252,7 +252,8 @@ def test_a_phones_video_is_turned_upright(tmp_path):
 
 def test_rows_from_a_hub_and_forked_workers_keep_their_images(job, prepare, tmp_path, monkeypatch):
     rows = [{"question": "<image>", "answer": "A", "image": noise(32 + 16 * number, 32)} for number in range(6)]
-    monkeypatch.setattr(source, "load_from_hub", lambda *_: Dataset.from_list(rows))
+    monkeypatch.setattr("huggingface_hub.HfApi.dataset_info", lambda *_, **__: SimpleNamespace(sha="commit"))
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: Dataset.from_list(rows))
     monkeypatch.setattr(tokenizing, "CHUNK_ROWS", 2)
     samples = prepare(job(dataset="someone/pictures", dataset_dir="ONLINE", preprocessing_num_workers=2)).train
     for row, (sequence,) in zip(rows, samples, strict=True):
