@@ -58,7 +58,7 @@ def test_stock_transformers_get_the_tuned_models_text_from_readable_shards(adapt
     tokens = stock(result.export_dir).generate(**prompt, max_new_tokens=12)[0, prompt["input_ids"].shape[1] :].tolist()
     tuned = stock(adapted["model_name_or_path"], adapted["output_dir"])
     assert tokens == greedy(tuned, prompt["input_ids"][0].tolist(), 12, [2])
-    reply = tunewright.load(result.export_dir).chat("oak", max_tokens=12, temperature=0)
+    reply = tunewright.load(result.export_dir, precision="fp32").chat("oak", max_tokens=12, temperature=0)
     assert reply.text == tokenizer.decode(tokens, skip_special_tokens=True)
 
 
