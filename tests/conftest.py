@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-
-def pytest_configure(config):
-    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
-        os.environ["OMP_NUM_THREADS"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores. A folder's conftest may import torch
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_runtest_setup(item):
+    if "muon" in item.name:
+        pytest.importorskip("torch", minversion="2.9")
     if item.get_closest_marker("gpu"):
         import torch
 

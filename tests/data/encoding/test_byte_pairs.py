@@ -40,8 +40,10 @@ def test_tokens_and_their_places_are_those_of_the_library(request, vocabulary, s
     draw = random.Random(0)
     texts = ["".join(draw.choices(PARTS + MORE, k=draw.randint(1, 40))) for _ in range(2000)]
     letters = [chr(code) for code in range(0x20000) if unicodedata.category(chr(code)) != "Cs"]
-    texts += [f"a{letter}'s {letter}1  {letter}" for letter in draw.sample(letters, 2000)]
-    assert done_alike(backend, [*texts, " " * 100_000, "中" * 30_000]) > 3000
+    texts += [
+        f"a{letter}'s {letter}1  {letter}" for letter in [*draw.sample(letters, 2000), "\U00011de0", "\U00016ff4"]
+    ]
+    assert done_alike(backend, [*texts, " " * 100_000, "中" * 30_000]) > 2400
 
 
 @pytest.mark.parametrize("ignore_merges", [False, True])

@@ -6,6 +6,7 @@ a list of merges. `_ranks` says when the two are the same.
 """
 
 import json
+import re
 import unicodedata
 from collections.abc import Sequence
 from itertools import pairwise
@@ -16,6 +17,8 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 _LONGEST_TEXT = 100_000  # characters; tiktoken's matcher runs out of stack on far longer runs of spaces
+# Where Unicode adds its new scripts. The two libraries follow different editions, and so differ on what is a digit.
+_NEW_SCRIPTS = re.compile("[\U00010000-\U0001efff]")
 # The ways of cutting text into words that both libraries' regular expressions are tested to read alike.
 _WORDS_AND = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -51,6 +54,8 @@ class BytePairTokenizer:
     def encode(self, text: str, characters: Sequence[int]) -> tuple[NDArray[np.int32], list[int | None]] | None:
         """The text's tokens, and the first token of each of the given characters. None if the library must do it."""
         if not 0 < len(text) <= _LONGEST_TEXT or (self._normalizes and not unicodedata.is_normalized("NFC", text)):
+            return None
+        if not text.isascii() and _NEW_SCRIPTS.search(text):
             return None
         ids = self._encoding.encode_to_numpy(text, allowed_special="all").astype(np.int32)
         ends = self._lengths[ids].cumsum()  # in bytes

@@ -36,7 +36,7 @@ def start_engine(
 
     def placed(where: torch.device) -> nn.Module:
         model = load()
-        place(model, where, dtype, dtype_for_trainable(recipe.optimizer, dtype))
+        place(model, where, dtype, dtype_for_trainable(recipe.optimizer, dtype), device.upload_threads)
         return model
 
     def optimizer(model: nn.Module, shards: Group) -> Optimizer:
