@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tunewright
 from tests import oracle, tiny
 from tests.models.runs import STEADY, assert_follows, assert_resumes, assert_same_loss, in_steps, logged
-from tunewright.models.adapters import merged
+from tunewright.models.tuning.adapters import merged
 
 NEW = ["<a>", "<b>", "<c>", "<d>", "<e>", "<f>", "<g>"]  # five fit the tiny model's spare rows
 

@@ -17,7 +17,7 @@ from tests import oracle, tiny
 from tests.models.original_chatglm import CORPUS, Original, tiktoken_ranks, write_checkpoint
 from tests.models.runs import assert_follows, assert_resumes, assert_same_loss
 from tunewright.data.encoding import load_tokenizer
-from tunewright.models.loading import load_config, pretrained_model
+from tunewright.models.weights.loading import load_config, pretrained_model
 from tunewright.recipe import ModelSettings
 
 GMASK, SOP, USER, ASSISTANT = 401, 403, 406, 407  # after the 400 pieces

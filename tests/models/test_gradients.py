@@ -9,9 +9,9 @@ import torch
 from tests import oracle, tiny
 from tunewright.data.sample import TokenSequence
 from tunewright.devices import open_device
-from tunewright.models import fused
-from tunewright.models.loading import place
-from tunewright.models.scorer import Scorer, candidate_routes
+from tunewright.models.scoring import fused
+from tunewright.models.scoring.scorer import Scorer, candidate_routes
+from tunewright.models.weights.loading import place
 from tunewright.objectives.base import Scored
 from tunewright.objectives.sft import NextToken
 from tunewright.ops.compiled import compiled_kernels

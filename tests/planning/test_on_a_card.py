@@ -13,9 +13,9 @@ from tunewright.data.sample import TokenSequence
 from tunewright.devices import CpuDevice
 from tunewright.devices.cuda.attention import flash_attention
 from tunewright.hardware import find_card
-from tunewright.models.loading import place, random_model
 from tunewright.models.measure import measure
-from tunewright.models.scorer import Scorer
+from tunewright.models.scoring.scorer import Scorer
+from tunewright.models.weights.loading import place, random_model
 from tunewright.ops.kernels import Kernels
 from tunewright.planning.memory import MemoryModel
 from tunewright.planning.shape import Route

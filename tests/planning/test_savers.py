@@ -9,8 +9,8 @@ from tunewright.data.encoding import load_encoder
 from tunewright.data.sample import TokenSequence
 from tunewright.devices import CpuDevice
 from tunewright.models.assembly import assemble
-from tunewright.models.loading import dtype_for_trainable, load_config, place
-from tunewright.models.scorer import Scorer
+from tunewright.models.scoring.scorer import Scorer
+from tunewright.models.weights.loading import dtype_for_trainable, load_config, place
 from tunewright.ops.kernels import Kernels
 from tunewright.planning.shape import KEEP_ALL
 from tunewright.recipe import read_recipe

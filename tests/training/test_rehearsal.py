@@ -13,8 +13,8 @@ from transformers import AutoConfig
 import tunewright
 from tests import oracle, tiny
 from tunewright.devices import CpuDevice
-from tunewright.models import fused
-from tunewright.models.scorer import Scorer
+from tunewright.models.scoring import fused
+from tunewright.models.scoring.scorer import Scorer
 from tunewright.ops.attention import AttentionRule, plain_attention
 from tunewright.ops.kernels import Kernels
 from tunewright.recipe import read_recipe

@@ -13,8 +13,8 @@ from tests.vision import seeing
 from tunewright.data.media import load_media
 from tunewright.devices import CpuDevice
 from tunewright.models.anatomy import vision_tower
-from tunewright.models.rerouting import patch_convolutions
-from tunewright.models.scorer import Scorer
+from tunewright.models.scoring.rerouting import patch_convolutions
+from tunewright.models.scoring.scorer import Scorer
 from tunewright.models.vision.attention import use_host_attention
 from tunewright.models.vision.feed import Feed
 from tunewright.ops.kernels import Kernels

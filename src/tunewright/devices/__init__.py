@@ -5,11 +5,11 @@ import os
 import torch
 
 from tunewright.devices.ascend import AscendDevice, ascend_cards
-from tunewright.devices.base import Device
+from tunewright.devices.base import DTYPES, Device
 from tunewright.devices.cpu import CpuDevice
 from tunewright.devices.cuda import CudaDevice
 
-__all__ = ["CpuDevice", "Device", "open_device", "visible_cards"]
+__all__ = ["DTYPES", "CpuDevice", "Device", "open_device", "visible_cards"]
 
 
 def visible_cards() -> int:

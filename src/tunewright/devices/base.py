@@ -12,6 +12,9 @@ from torch import Tensor
 from tunewright.hardware import Card
 from tunewright.ops.kernels import Kernels
 
+# What each precision computes in.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+
 
 class Device(ABC):
     torch_device: torch.device

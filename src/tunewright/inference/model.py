@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from tunewright.data.conversation import Conversation
-from tunewright.devices import Device
+from tunewright.devices import DTYPES, Device
 from tunewright.errors import RecipeError
 from tunewright.inference.chat.chats import Chats, read_conversation
 from tunewright.inference.chat.replies import Reply, ReplyReader
@@ -18,9 +18,9 @@ from tunewright.inference.generation.engine import Engine, Limits
 from tunewright.inference.generation.request import Sampling
 from tunewright.inference.generation.routing import fastest_runner
 from tunewright.inference.weights import Weights, for_generation
-from tunewright.models.loading import skeleton_of
 from tunewright.models.measure import measure
 from tunewright.models.reward import is_reward_model
+from tunewright.models.weights.loading import skeleton_of
 from tunewright.ops.kernels import Kernels
 from tunewright.ops.twin_check import TwinCheck
 from tunewright.planning.precision import choose_precision
@@ -28,7 +28,6 @@ from tunewright.recipe import Recipe
 
 Messages = Sequence[Mapping[str, Any]]
 # fp8 speeds up training alone: its result is an ordinary adapter for the 16-bit model.
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 # Past these a step takes longer in proportion, and nothing is gained.
 HOST_ROWS, CARD_ROWS, HOST_PROMPT_TOKENS, CARD_PROMPT_TOKENS = 64, 256, 1024, 8192
 CACHE_SHARE = 0.35  # of free memory; shelves have spare places, and growing one copies it

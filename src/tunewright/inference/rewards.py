@@ -21,11 +21,11 @@ from tunewright.inference.model import (
     prompt_kernels,
 )
 from tunewright.inference.weights import Weights
-from tunewright.models.loading import place, skeleton_of
-from tunewright.models.quantization import keep_differentiable
 from tunewright.models.reward import require_reward_model
-from tunewright.models.scorer import Scorer, candidate_routes
-from tunewright.models.tuning import tune_structure
+from tunewright.models.scoring.scorer import Scorer, candidate_routes
+from tunewright.models.tuning.trainable import tune_structure
+from tunewright.models.weights.loading import place, skeleton_of
+from tunewright.models.weights.quantization import keep_differentiable
 from tunewright.recipe import Recipe, TuningSettings
 from tunewright.training.micro_batches import cut
 from tunewright.training.rehearsal import Rehearsal

@@ -13,14 +13,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from tunewright.data.encoding import Encoder
 from tunewright.devices import Device
 from tunewright.hub import adapter_folder
-from tunewright.models.adapters import with_adapter
 from tunewright.models.anatomy import AnyModule, decoder_layers, unwrap
 from tunewright.models.assembly import base_model
-from tunewright.models.loading import load_config
-from tunewright.models.new_tokens import grow_vocabulary, new_token_ids, require_same_tokens
-from tunewright.models.positions import stretched
-from tunewright.models.quantization import is_quantised, keep_differentiable
-from tunewright.models.tuning import trained_whole
+from tunewright.models.tuning.adapters import with_adapter
+from tunewright.models.tuning.new_tokens import grow_vocabulary, new_token_ids, require_same_tokens
+from tunewright.models.tuning.trainable import trained_whole
+from tunewright.models.weights.loading import load_config
+from tunewright.models.weights.positions import stretched
+from tunewright.models.weights.quantization import is_quantised, keep_differentiable
 from tunewright.recipe import Recipe
 
 LEAST_KEPT = 0.95  # of an adapter's change to a weight, after rounding

@@ -12,14 +12,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from tunewright.data.encoding import Encoder
 from tunewright.errors import RecipeError
 from tunewright.hub import model_folder
-from tunewright.models import quantization
-from tunewright.models.adapters import load_adapter_weights, merged
-from tunewright.models.chatglm import tie_joined_adapters
-from tunewright.models.fused import can_fuse
-from tunewright.models.loading import dtype_for_trainable, pretrained_model, random_model, skeleton_of
-from tunewright.models.new_tokens import new_token_ids, require_same_tokens
 from tunewright.models.reward import HEAD, add_reward_head, is_reward_model, mark_as_reward, reward_head
-from tunewright.models.tuning import continued_adapter, trained_whole, tune
+from tunewright.models.scoring.fused import can_fuse
+from tunewright.models.tuning.adapters import load_adapter_weights, merged
+from tunewright.models.tuning.new_tokens import new_token_ids, require_same_tokens
+from tunewright.models.tuning.trainable import continued_adapter, trained_whole, tune
+from tunewright.models.weights import quantization
+from tunewright.models.weights.chatglm import tie_joined_adapters
+from tunewright.models.weights.loading import dtype_for_trainable, pretrained_model, random_model, skeleton_of
 from tunewright.recipe import Recipe
 
 

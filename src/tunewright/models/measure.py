@@ -6,9 +6,9 @@ from peft.tuners import lora
 from torch import nn
 
 from tunewright.models.anatomy import LINEAR_LAYERS, count_parameters, decoder_layers, text_config, tower_layers, unwrap
-from tunewright.models.projection import is_joinable
-from tunewright.models.quantization import quantisable
+from tunewright.models.scoring.projection import is_joinable
 from tunewright.models.vision import vision_parts
+from tunewright.models.weights.quantization import quantisable
 from tunewright.planning.shape import ModelShape, TowerShape, Widths
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from tunewright.models.anatomy import count_parameters, decoder_layers
-from tunewright.models.loading import random_model
+from tunewright.models.weights.loading import random_model
 
 logger = logging.getLogger(__name__)
 

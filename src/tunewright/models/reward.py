@@ -17,9 +17,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 
 from tunewright.data.sample import TokenSequence
 from tunewright.errors import RecipeError
-from tunewright.models.adapter_files import saved_config
 from tunewright.models.anatomy import AnyModule, unwrap
-from tunewright.models.rerouting import rerouted
+from tunewright.models.scoring.rerouting import rerouted
+from tunewright.models.tuning.adapter_files import saved_config
 
 HEAD, ADAPTER_TASK, CLASSIFIER = "score", "SEQ_CLS", "ForSequenceClassification"
 

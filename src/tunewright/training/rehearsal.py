@@ -20,9 +20,9 @@ from tunewright.data.sample import TokenSequence
 from tunewright.devices import CpuDevice, Device
 from tunewright.errors import DeviceError
 from tunewright.models.anatomy import trainable_parameters
-from tunewright.models.loading import place, random_model
 from tunewright.models.miniature import MEDIA_TOKENS, VOCABULARY, miniatures, stand_in_config, stir
-from tunewright.models.scorer import Scorer
+from tunewright.models.scoring.scorer import Scorer
+from tunewright.models.weights.loading import place, random_model
 from tunewright.ops.kernels import Kernels
 from tunewright.ops.twin_check import relative_error
 from tunewright.planning.shape import KEEP_ALL, Recomputed, Route

@@ -16,12 +16,12 @@ from tunewright.errors import DeviceError, RecipeError
 from tunewright.hardware import host_memory
 from tunewright.hub import adapter_folder
 from tunewright.models.anatomy import trainable_parameters, vision_tower
-from tunewright.models.loading import load_config, random_model
 from tunewright.models.measure import measure
-from tunewright.models.positions import stretched
-from tunewright.models.scorer import candidate_routes
-from tunewright.models.tuning import tune_structure
+from tunewright.models.scoring.scorer import candidate_routes
+from tunewright.models.tuning.trainable import tune_structure
 from tunewright.models.vision import vision_parts
+from tunewright.models.weights.loading import load_config, random_model
+from tunewright.models.weights.positions import stretched
 from tunewright.objectives import objective_for
 from tunewright.planning.plan import Machine, Workload
 from tunewright.planning.remedies import Situation, remedies
@@ -32,8 +32,6 @@ from tunewright.recipe import Recipe, TuningSettings
 from tunewright.training.order import Order
 from tunewright.training.rehearsal import Rehearsal
 from tunewright.training.update_rules import require_update_rule
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 def working_device(use_cpu: bool) -> Device:

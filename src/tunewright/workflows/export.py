@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tunewright.data.encoding import Encoder, load_encoder
+from tunewright.devices import DTYPES
 from tunewright.errors import RecipeError, TunewrightError
 from tunewright.hardware import host_memory
 from tunewright.hub import model_folder
@@ -17,12 +18,12 @@ from tunewright.inference.export.destination import Destination
 from tunewright.inference.export.drift import Drift, exact_logits, probe, probe_inputs
 from tunewright.inference.export.merging import merge, trained_base, twin_of
 from tunewright.inference.export.modelfile import modelfile
-from tunewright.inference.model import DTYPES, context_length
+from tunewright.inference.model import context_length
 from tunewright.inference.weights import Weights
 from tunewright.models.anatomy import count_parameters
-from tunewright.models.loading import load_config, pretrained_model, skeleton_of
 from tunewright.models.reward import is_reward_model
-from tunewright.models.storage import save_whole
+from tunewright.models.weights.loading import load_config, pretrained_model, skeleton_of
+from tunewright.models.weights.storage import save_whole
 from tunewright.recipe import ComputeSettings, EncodingSettings, ModelSettings, Recipe
 
 if TYPE_CHECKING:

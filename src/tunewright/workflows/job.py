@@ -11,10 +11,10 @@ from torch import nn
 
 from tunewright.data import PreparedData, prepare_data
 from tunewright.data.encoding import load_encoder, load_tokenizer
-from tunewright.devices import Device
+from tunewright.devices import DTYPES, Device
 from tunewright.errors import RecipeError
 from tunewright.models.assembly import assemble
-from tunewright.models.scorer import Scorer
+from tunewright.models.scoring.scorer import Scorer
 from tunewright.objectives import objective_for
 from tunewright.ops.attention import LONG_KEYS
 from tunewright.ops.compiled import compiled_kernels
@@ -30,7 +30,7 @@ from tunewright.training.ranks.environment import SHRINKS, local_rank, local_ran
 from tunewright.training.ranks.group import Group
 from tunewright.training.references import Due, References
 from tunewright.training.step import Stepper
-from tunewright.workflows.blueprint import DTYPES, Blueprint, machine_with
+from tunewright.workflows.blueprint import Blueprint, machine_with
 
 logger = logging.getLogger(__name__)
 

@@ -10,18 +10,17 @@ from functools import partial
 
 import torch
 
-from tunewright.devices import open_device
-from tunewright.models.loading import random_model
+from tunewright.devices import DTYPES, open_device
 from tunewright.models.measure import measure
 from tunewright.models.miniature import stand_in_config
-from tunewright.models.tuning import tune_structure
+from tunewright.models.tuning.trainable import tune_structure
+from tunewright.models.weights.loading import random_model
 from tunewright.ops.kernels import Kernels
 from tunewright.ops.twin_check import TwinCheck
 from tunewright.planning.precision import choose_precision
 from tunewright.planning.shape import Route
 from tunewright.recipe import ComputeSettings, TuningSettings
 from tunewright.training.rehearsal import Rehearsal
-from tunewright.workflows.blueprint import DTYPES
 
 
 def _report(operator: str, find_fault: Callable[[], str | None], state_on_fault: str) -> None:

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
 from tunewright.errors import RecipeError
-from tunewright.models.storage import save_model
+from tunewright.models.weights.storage import save_model
 from tunewright.planning.plan import Plan
 from tunewright.training.best import Judge
 from tunewright.training.evaluation import windows_over

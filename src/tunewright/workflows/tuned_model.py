@@ -3,8 +3,8 @@
 from tunewright.hub import adapter_folder
 from tunewright.inference.model import TunedModel
 from tunewright.inference.rewards import RewardModel
-from tunewright.models.loading import load_config
 from tunewright.models.reward import is_reward_model
+from tunewright.models.weights.loading import load_config
 from tunewright.recipe import Recipe
 from tunewright.workflows.blueprint import working_device
 

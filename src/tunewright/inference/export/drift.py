@@ -19,7 +19,7 @@ from tunewright.data.media import image_uri
 from tunewright.data.sample import Medium, TokenSequence
 from tunewright.errors import RecipeError, TunewrightError
 from tunewright.models.anatomy import decoder_layers
-from tunewright.models.rerouting import rerouted
+from tunewright.models.scoring.rerouting import rerouted
 
 logger = logging.getLogger(__name__)
 

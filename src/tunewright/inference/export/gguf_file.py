@@ -13,7 +13,7 @@ from tunewright.data.encoding import Encoder
 from tunewright.errors import RecipeError, TunewrightError
 from tunewright.inference.export.gguf_vocabulary import GgufVocabulary
 from tunewright.models.anatomy import sliding_window
-from tunewright.models.new_tokens import is_tied
+from tunewright.models.tuning.new_tokens import is_tied
 
 ARCHITECTURES = {"llama": "LLAMA", "mistral": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3"}
 FORMATS = {"f16": (Format.F16, gguf.LlamaFileType.MOSTLY_F16), "q8_0": (Format.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0)}

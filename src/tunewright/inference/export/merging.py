@@ -17,8 +17,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tunewright.inference.weights import Weights, is_faint
-from tunewright.models.adapters import merged
-from tunewright.models.quantization import dequantised, is_quantised
+from tunewright.models.tuning.adapters import merged
+from tunewright.models.weights.quantization import dequantised, is_quantised
 
 NOISE_VALUES = 65521  # then they repeat; a prime, so that no two rows get the same
 

@@ -8,9 +8,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from tunewright.devices import CpuDevice
 from tunewright.inference.generation.request import Generation, Request, Sampling
 from tunewright.inference.generation.runners import Flat, Separate, Shelved
-from tunewright.models.loading import skeleton_of
 from tunewright.models.miniature import VOCABULARY, miniatures, stir
-from tunewright.models.scorer import rope_depends_on_length
+from tunewright.models.scoring.scorer import rope_depends_on_length
+from tunewright.models.weights.loading import skeleton_of
 from tunewright.ops.twin_check import relative_error
 
 logger = logging.getLogger(__name__)

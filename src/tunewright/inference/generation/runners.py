@@ -18,7 +18,7 @@ from tunewright.devices import Device
 from tunewright.inference.generation.request import Generation
 from tunewright.inference.generation.shelves import Shelves
 from tunewright.models.anatomy import AnyModule, text_config
-from tunewright.models.library import attention_rule, forget_longest_sequence
+from tunewright.models.scoring.library import attention_rule, forget_longest_sequence
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import build_forest
 from tunewright.ops.kernels import Kernels

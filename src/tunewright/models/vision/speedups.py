@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from tunewright.models.anatomy import AnyModule, decoder_layers, tower_layers
-from tunewright.models.fused import FusedLayer, can_fuse
-from tunewright.models.projection import Projection
-from tunewright.models.rerouting import Forward, patch_convolutions, recomputing, rerouted
+from tunewright.models.scoring.fused import FusedLayer, can_fuse
+from tunewright.models.scoring.projection import Projection
+from tunewright.models.scoring.rerouting import Forward, patch_convolutions, recomputing, rerouted
 from tunewright.ops.forest import Forest
 from tunewright.planning.shape import Recomputed
 

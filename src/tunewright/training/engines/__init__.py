@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tunewright.models.scorer import Scorer
+from tunewright.models.scoring.scorer import Scorer
 from tunewright.training.ranks.group import Group
 
 

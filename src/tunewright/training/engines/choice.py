@@ -9,8 +9,8 @@ from tunewright.devices import Device
 from tunewright.errors import DeviceError
 from tunewright.hardware import release
 from tunewright.models.assembly import after_structure
-from tunewright.models.loading import dtype_for_trainable, place
-from tunewright.models.scorer import Scorer
+from tunewright.models.scoring.scorer import Scorer
+from tunewright.models.weights.loading import dtype_for_trainable, place
 from tunewright.planning.memory import MemoryModel
 from tunewright.recipe import Recipe
 from tunewright.training.engines import Engine

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tunewright.errors import RecipeError
 from tunewright.models.anatomy import trainable_parameters
-from tunewright.models.scorer import Scorer
+from tunewright.models.scoring.scorer import Scorer
 from tunewright.planning.memory import MemoryModel
 from tunewright.recipe import Recipe
 from tunewright.training.engines import Engine

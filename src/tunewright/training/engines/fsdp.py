@@ -10,7 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from tunewright.devices import Device
-from tunewright.models.scorer import Scorer
+from tunewright.models.scoring.scorer import Scorer
 from tunewright.planning.memory import MemoryModel
 from tunewright.training.engines.replicated import ReplicatedEngine
 from tunewright.training.optimizer import Optimizer

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tunewright.errors import RecipeError
-from tunewright.models.scorer import Scorer
+from tunewright.models.scoring.scorer import Scorer
 from tunewright.training.engines import Engine
 from tunewright.training.engines.state_files import read_state, write_state
 from tunewright.training.optimizer import Optimizer

@@ -13,7 +13,7 @@ from peft import PeftModel, get_peft_model
 from torch import Tensor, nn
 
 from tunewright.models.anatomy import decoder_layers, unwrap
-from tunewright.models.loading import random_model
+from tunewright.models.weights.loading import random_model
 from tunewright.training.ranks.group import Group
 
 

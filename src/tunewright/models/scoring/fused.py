@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tunewright.models.anatomy import AnyModule, decoder_layers, sliding_window, text_config
-from tunewright.models.projection import Projection
-from tunewright.models.rerouting import Forward, recomputing, rerouted
+from tunewright.models.scoring.projection import Projection
+from tunewright.models.scoring.rerouting import Forward, recomputing, rerouted
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import Forest, Segments
 from tunewright.ops.kernels import Kernels

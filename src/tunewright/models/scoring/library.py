@@ -10,8 +10,8 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from tunewright.data.sample import TokenSequence
 from tunewright.models.anatomy import AnyModule, decoder_layers, sliding_window, vision_tower
-from tunewright.models.fused import FusedLayer
-from tunewright.models.rerouting import Forward, recomputing, rerouted
+from tunewright.models.scoring.fused import FusedLayer
+from tunewright.models.scoring.rerouting import Forward, recomputing, rerouted
 from tunewright.models.vision.speedups import FusedLanguageModel, Tower
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import Forest, Segments, Upload

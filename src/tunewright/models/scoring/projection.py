@@ -9,7 +9,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from tunewright.models.anatomy import AnyModule
-from tunewright.models.quantization import dequantised, is_quantised
+from tunewright.models.weights.quantization import dequantised, is_quantised
 from tunewright.ops.float8 import ALIGNMENT, Float8Product, Float8Weight
 from tunewright.ops.linear import Adapter, PackedWeight, Weight, Weights, adapted_row_norms, joined_linear
 

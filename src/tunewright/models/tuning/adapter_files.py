@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from tunewright.errors import RecipeError
-from tunewright.models import chatglm
+from tunewright.models.weights import chatglm
 
 CHECK_THE_PAIR = "Check that its files are whole, and that it was trained on this model."
 

@@ -16,12 +16,19 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tunewright.errors import RecipeError
-from tunewright.models import chatglm, pissa
-from tunewright.models.adapter_files import CHECK_THE_PAIR, adapter_config, adapter_tensors, saved_config, unloadable
 from tunewright.models.anatomy import text_config, unwrap
-from tunewright.models.new_tokens import grow_vocabulary, is_tied, vocabulary_layers
-from tunewright.models.positions import save_stretch
 from tunewright.models.reward import ADAPTER_TASK, HEAD, add_reward_head, reward_head
+from tunewright.models.tuning import pissa
+from tunewright.models.tuning.adapter_files import (
+    CHECK_THE_PAIR,
+    adapter_config,
+    adapter_tensors,
+    saved_config,
+    unloadable,
+)
+from tunewright.models.tuning.new_tokens import grow_vocabulary, is_tied, vocabulary_layers
+from tunewright.models.weights import chatglm
+from tunewright.models.weights.positions import save_stretch
 
 
 def attach(model: PreTrainedModel, config: LoraConfig, folder: Path) -> PeftModel:

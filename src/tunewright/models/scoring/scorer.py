@@ -16,11 +16,11 @@ from tunewright.data.media import Media
 from tunewright.data.sample import TokenSequence
 from tunewright.devices import Device
 from tunewright.models.anatomy import AnyModule, text_config, unwrap, vision_tower
-from tunewright.models.fused import FusedDecoder, can_fuse, fused_layers
-from tunewright.models.library import FOREST_ATTENTION, LibraryDecoder
-from tunewright.models.neftune import noisy
-from tunewright.models.rerouting import rerouted
 from tunewright.models.reward import reward_head, rewards, to_judge
+from tunewright.models.scoring.fused import FusedDecoder, can_fuse, fused_layers
+from tunewright.models.scoring.library import FOREST_ATTENTION, LibraryDecoder
+from tunewright.models.scoring.neftune import noisy
+from tunewright.models.scoring.rerouting import rerouted
 from tunewright.models.vision.attention import use_host_attention
 from tunewright.models.vision.sight import Sight
 from tunewright.models.vision.speedups import can_fuse_language_model

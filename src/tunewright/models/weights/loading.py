@@ -15,10 +15,10 @@ from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTraine
 from tunewright.data.encoding.chatglm import chatglm_generation
 from tunewright.errors import RecipeError
 from tunewright.hub import model_folder, weight_files
-from tunewright.models import chatglm
-from tunewright.models.quantization import require_quantiser
 from tunewright.models.reward import HEAD, add_reward_head, is_reward_config, load_reward_head
 from tunewright.models.vision import model_class
+from tunewright.models.weights import chatglm
+from tunewright.models.weights.quantization import require_quantiser
 from tunewright.recipe import ModelSettings, OptimizerSettings
 
 

@@ -11,9 +11,9 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from tunewright.data.encoding import Encoder
 from tunewright.errors import TrainingError
-from tunewright.models.adapters import write_adapter
 from tunewright.models.anatomy import count_parameters
 from tunewright.models.reward import mark_as_reward, reward_head
+from tunewright.models.tuning.adapters import write_adapter
 
 SHARD_BYTES = 5 * 10**9
 

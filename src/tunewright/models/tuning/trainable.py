@@ -9,14 +9,15 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tunewright.errors import RecipeError
-from tunewright.models import chatglm, pissa
-from tunewright.models.adapter_files import adapter_config
-from tunewright.models.adapters import attach, trained_rows, with_adapter
 from tunewright.models.anatomy import LINEAR_LAYERS, decoder_layers
-from tunewright.models.new_tokens import grow_vocabulary, is_tied, vocabulary_layers
 from tunewright.models.reward import HEAD, reward_head
-from tunewright.models.untrained_tokens import untrained_tokens
+from tunewright.models.tuning import pissa
+from tunewright.models.tuning.adapter_files import adapter_config
+from tunewright.models.tuning.adapters import attach, trained_rows, with_adapter
+from tunewright.models.tuning.new_tokens import grow_vocabulary, is_tied, vocabulary_layers
+from tunewright.models.tuning.untrained_tokens import untrained_tokens
 from tunewright.models.vision import frozen_parts, vision_parts
+from tunewright.models.weights import chatglm
 from tunewright.recipe import TuningSettings
 
 _MODULE_KEYS = ("lora_target", "additional_target", "freeze_trainable_modules", "freeze_extra_modules")

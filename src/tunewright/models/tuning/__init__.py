@@ -1,0 +1,1 @@
+"""What is trained: adapters, unfrozen layers, and the rows of new tokens."""

@@ -1,0 +1,1 @@
+"""A model's config and weights: reading them, in any layout or format, and writing them back."""
