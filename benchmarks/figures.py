@@ -30,9 +30,9 @@ class Column:
         return self.form.format(figures[self.key]) if self.key in figures else ""
 
 
-def steady_rate(started: float, steps: Sequence[Step]) -> float:
-    """Tokens a second, without the first quarter of the steps. A run's only step is counted whole."""
-    warm_up = math.ceil((len(steps) - 1) / 4)
+def steady_rate(started: float, steps: Sequence[Step], skipped: float) -> float:
+    """Tokens a second, without the first `skipped` share of the steps. A run's only step is counted whole."""
+    warm_up = math.ceil((len(steps) - 1) * skipped)
     since = steps[warm_up - 1].end if warm_up else started
     return sum(step.tokens for step in steps[warm_up:]) / (steps[-1].end - since)
 

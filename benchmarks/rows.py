@@ -89,7 +89,7 @@ ROWS = {
     "chat": Row(
         "Short chat, LoRA, batch 1 x 8",
         f"{USUAL}. On a CPU with native bf16, 2.75x tuned LLaMA-Factory",
-        gpu=on_gpu(9, 24, batch(1, 8), PACKS, optional=("llamafactory:tuned",)),
+        gpu=on_gpu(8, 24, batch(1, 8), PACKS, optional=("llamafactory:tuned",)),
         cpu=on_cpu(3.5, 8, batch(1, 8), optional=()),
     ),
     "chat-8x2": Row(
@@ -102,13 +102,13 @@ ROWS = {
         "Short chat, LoRA, Qwen2-0.5B's shape",
         USUAL,
         gpu=on_gpu(6, 56, batch(8, 2), PACKS, model="qwen2-0.5b"),
-        cpu=on_cpu(2.5, 3, batch(1, 4), model="qwen2-0.5b"),
+        cpu=on_cpu(2.7, 5, batch(1, 4), model="qwen2-0.5b"),
     ),
     "qlora": Row(
         "Short chat, LoRA on 4-bit weights",
         USUAL,
         gpu=on_gpu(8, 32, batch(8, 2) | QLORA, PACKS, optional=("llamafactory:tuned",)),
-        cpu=on_cpu(1.5, 3, batch(1, 4) | QLORA),
+        cpu=on_cpu(1.5, 5, batch(1, 4) | QLORA),
     ),
     "full": Row(
         "Short chat, every weight trained. On a card in pure bf16, as 7B with fp32 copies needs 122 GB",
@@ -134,7 +134,7 @@ ROWS = {
         "Samples of 8,192 tokens, LoRA",
         BEST,
         gpu=on_gpu(7, 12, context(8192), KEPT, corpus=corpora.documents),
-        cpu=on_cpu(4, 1, context(8192), KEPT, corpus=corpora.documents),
+        cpu=on_cpu(4.5, 1, context(8192), KEPT, corpus=corpora.documents),
     ),
     "32k": Row(
         "Samples of 32,768 tokens, LoRA. Every contender has to recompute",
@@ -159,7 +159,7 @@ ROWS = {
         "Preference pairs, LoRA, with the reference model's work",
         USUAL,
         gpu=on_gpu(8, 16, batch(1, 8) | DPO, KEPT | batch(4, 2), corpus=corpora.pairs),
-        cpu=on_cpu(2, 3, batch(1, 2) | DPO, corpus=corpora.pairs),
+        cpu=on_cpu(2, 3, batch(1, 2) | DPO, KEPT, corpus=corpora.pairs),
     ),
     "fp8": Row(
         "chat-8x2 with `precision: fp8`, which is never the default and changes the numbers",

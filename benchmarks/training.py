@@ -70,8 +70,9 @@ class Training(Job):
         tokens = sum(step.tokens for step in steps)
         # Tunewright runs DPO's reference model before the first step. The peers run it inside each one.
         before = record.get("reference_seconds", 0) / tokens
+        skipped = 1 / 2 if bench.gpu else 1 / 4  # on a card, kernels are still being compiled after step 1
         return {
-            RATE.key: 1 / (1 / steady_rate(record["started"], steps) + before),
+            RATE.key: 1 / (1 / steady_rate(record["started"], steps, skipped) + before),
             PEAK.key: (record["card_bytes"] if bench.gpu else finished.peak_bytes) / GIB,
             FIRST_STEP.key: steps[0].end - finished.launched,
             FINISH.key: finished.seconds,

@@ -38,10 +38,11 @@ def test_every_row_builds_recipes_that_the_reader_accepts(name, tmp_path):
 
 def test_the_rate_leaves_out_the_warm_up():
     slow_start = [Step(50, 999, 1, 1.0), Step(52, 100, 1, 1.0), Step(55, 400, 1, 1.0)]
-    assert steady_rate(10, slow_start) == 100
-    assert steady_rate(10, [Step(14, 100, 1, 1.0)]) == 25
+    assert steady_rate(10, slow_start, 1 / 4) == 100
+    assert steady_rate(10, [Step(14, 100, 1, 1.0)], 1 / 2) == 25
     two_slow_of_eight = [Step(end, 30, 1, 1.0) for end in (20, 40, 41, 42, 43, 44, 45, 46)]
-    assert steady_rate(0, two_slow_of_eight) == 30
+    assert steady_rate(0, two_slow_of_eight, 1 / 4) == 30
+    assert steady_rate(0, [*slow_start, Step(57, 600, 1, 1.0)], 1 / 2) == 200
 
 
 def test_ratios_are_against_the_best_peer_of_each_kind_that_finished():
