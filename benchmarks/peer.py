@@ -101,7 +101,7 @@ def unsloth(recipe: dict, report: Path) -> None:
     }
     parts = {"model": model, "processing_class": processor, "callbacks": [recorder(report)]}
     data = Path(recipe["dataset_dir"])
-    sequences = [json.loads(line) for line in (data / "tokens.jsonl").read_text().splitlines()]
+    sequences = [_to_last_label(json.loads(line)) for line in (data / "tokens.jsonl").read_text().splitlines()]
     if recipe["stage"] == "dpo":
         pairs = [_pair(*pair, processor) for pair in zip(sequences[::2], sequences[1::2], strict=True)]
         config = DPOConfig(**settings, beta=recipe["pref_beta"])
@@ -120,8 +120,7 @@ def unsloth(recipe: dict, report: Path) -> None:
         chats = [_picture_chat(row) for row in json.loads((data / "train.json").read_bytes())]
         trainer = SFTTrainer(**parts, args=config, train_dataset=chats, data_collator=collator)
     else:
-        rows = Dataset.from_list(sequences).select_columns(["input_ids", "labels"])
-        trainer = SFTTrainer(**parts, args=SFTConfig(**settings), train_dataset=rows)
+        trainer = SFTTrainer(**parts, args=SFTConfig(**settings), train_dataset=Dataset.from_list(sequences))
     trainer.train()
     trainer.save_model()
 
@@ -151,6 +150,12 @@ def _unsloth_model(recipe: dict) -> tuple[Any, Any]:
             adapter["checkpoint_skip_layers"] = "auto"  # after step 1, it stops recomputing as many layers as fit
         model = loader.get_peft_model(model, use_gradient_checkpointing=recomputation, **adapter)
     return model, processor
+
+
+def _to_last_label(sequence: dict) -> dict:
+    """Without the newline after the last answer: TRL would put a second end token after it in a pair."""
+    end = 1 + max(index for index, label in enumerate(sequence["labels"]) if label != NO_LABEL)
+    return {key: sequence[key][:end] for key in ("input_ids", "labels")}
 
 
 def _pair(chosen: dict, rejected: dict, tokenizer: Any) -> dict[str, str]:
