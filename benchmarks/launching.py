@@ -129,7 +129,7 @@ class Bench:
             kill()
             process.wait()
 
-    def run(self, command: list[str], folder: Path, workers: bool = False, **variables: str) -> Finished:
+    def run(self, command: list[str], folder: Path, workers: bool = False, **variables: Any) -> Finished:
         """Memory is the peak resident set. With `workers` it is sampled over all processes, shared pages once."""
         launched, sampled = time.time(), [0]
         with self.started(command, folder, **variables) as process:

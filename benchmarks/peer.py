@@ -49,7 +49,8 @@ def recorder(report: Path) -> Any:
     class Recorder(TrainerCallback):
         def on_train_begin(self, *_: Any, train_dataloader: Any, **__: Any) -> None:
             self.batches = train_dataloader.base_dataloader = CountedLoader(train_dataloader.base_dataloader)
-            self.started, self.ends = time.time(), []
+            self.started = time.time()
+            self.ends: list[float] = []
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if torch.cuda.is_available():

@@ -37,7 +37,7 @@ RECOMPUTED = {"gradient_checkpointing": True}
 SHORT_ON_CPU = KEPT | {"flash_attn": "disabled"}
 LIGER = {"enable_liger_kernel": True}
 PACKING = {"packing": True, "disable_shuffling": False}
-AS_WRITTEN = {"tunewright": {}, "llamafactory": {}}
+AS_WRITTEN: dict[str, dict] = {"tunewright": {}, "llamafactory": {}}
 
 
 def on_gpu(minutes: float, steps: int, settings: dict, tuning: dict, **more: Any) -> Training:
@@ -81,7 +81,7 @@ PACKS = KEPT | PACKING | batch(4, 1)  # four rows of cutoff_len in a step
 USUAL = "2x the faster peer as written, and never behind its tuned run"
 BEST = "1.2x the best peer, tuned or not"
 NO_TARGET = "none"
-EVERY_TRAINER = AS_WRITTEN | {"unsloth": {}}
+EVERY_TRAINER: dict[str, dict] = AS_WRITTEN | {"unsloth": {}}
 BOTH_PRECISIONS = {"tunewright": {}, "tunewright:fp8": FP8}
 SMALL, LIBRARY_LAYERS = {"model_name_or_path": "qwen2-0.5b"}, {"model_name_or_path": "gemma2-100m"}
 

@@ -5,6 +5,7 @@ import shutil
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from benchmarks import corpora
 from benchmarks.figures import Column, Figures, Step, is_tuned, loss_verdict, steady_rate, trainer_of
@@ -57,7 +58,7 @@ class Training(Job):
             self.train(bench, contender)
         return self.train(bench, contender)
 
-    def train(self, bench: Bench, contender: str, **variables: str) -> Figures:
+    def train(self, bench: Bench, contender: str, **variables: Any) -> Figures:
         folder, trainer = bench.place(contender), trainer_of(contender)
         command, run = bench.command(trainer, "train", self.recipe_on(bench, contender), folder), folder / "run"
         try:
@@ -111,7 +112,9 @@ class Training(Job):
         """Losses are held against those of the first run of ours that finished."""
         curves = {name: figures["steps"] for name, figures in results.items() if "steps" in figures}
         first = next((name for name in curves if trainer_of(name) == OURS), None)
-        for name in curves.keys() - {first} if first else ():
+        if first is None:
+            return
+        for name in curves.keys() - {first}:
             regroups = is_tuned(name) and bool(REGROUPING & self.contenders[name].keys())
             results[name][LOSS.key] = loss_verdict(curves[first], curves[name], same_steps=not regroups)
 

@@ -58,7 +58,7 @@ class WithAdapter(Job):
     def prepare(self, bench: Bench) -> None:
         train, test = rows_of(corpora.chat, bench, ADAPTER_ROWS), rows_of(corpora.held_out, bench, self.prompts)
         corpora.write(bench.data, train=train, test=test)
-        recipe = {"model_name_or_path": str(bench.model(self.model)), "template": "chatml"}
+        recipe: dict = {"model_name_or_path": str(bench.model(self.model)), "template": "chatml"}
         recipe |= lora_recipe(bench.data, bench.data / "adapter", bench.gpu) | batch(1, 4) | {"cutoff_len": 128}
         folder = bench.place("adapter")
         bench.run(bench.command(OURS, "train", recipe, folder), folder)
