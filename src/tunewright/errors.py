@@ -1,6 +1,12 @@
 """Failures that we can explain. Each says what is wrong and where, then what to do."""
 
+import os
+import re
+
 from tunewright.credentials import without_credentials
+
+# safetensors, tokenizers and shutil pass on the system's error number only as text.
+_SYSTEM_ERROR = re.compile(r"(?:\[Errno|\(os error|Os \{ code:) (\d+)")
 
 
 class TunewrightError(Exception):
@@ -41,3 +47,9 @@ class RankOutOfMemory(DeviceError):
 
 class PeerFailure(TrainingError):
     """This rank stops only because another has failed."""
+
+
+def system_refusal(error: Exception) -> str | None:
+    """The system's words for why it refused a file, such as "No space left on device". None for our own errors."""
+    found = None if isinstance(error, TunewrightError) else _SYSTEM_ERROR.search(str(error))
+    return os.strerror(int(found[1])) if found else None

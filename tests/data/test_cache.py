@@ -151,13 +151,16 @@ def test_the_stores_used_longest_ago_are_evicted_unless_a_run_holds_them(rig, mo
     prepare("a")
     size = sum(file.stat().st_size for file in folder["a"].iterdir())
     monkeypatch.setenv("TUNEWRIGHT_CACHE_GIB", str(3.5 * size / 2**30))
-    abandoned, in_progress = (folder["a"].with_name(f"{name}.partial") for name in ("x", "y"))
+    abandoned, in_progress = (folder["a"].with_name(f"{digit * 32}.partial") for digit in "01")
+    (foreign := folder["a"].with_name("corpus")).mkdir()
+    (foreign / "rows.txt").write_text("text " * size)
+    os.utime(foreign, (0, 0))
     abandoned.mkdir()
     in_progress.mkdir()
     gc.collect()
     with folders.FileLock(in_progress.with_suffix(".lock")):
         folder["d"] = prepare("d").stores[0].folder
-    assert stores() == {in_progress, *(folder[tag] for tag in "hacd")}
+    assert stores() == {foreign, in_progress, *(folder[tag] for tag in "hacd")}
     assert rig.answers(held)[-1] == "h49"
 
 

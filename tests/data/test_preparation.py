@@ -206,6 +206,31 @@ def test_hub_data_is_loaded_again_only_for_a_new_commit_and_a_silent_hub_is_not_
     released.set()
 
 
+def test_a_slow_hub_does_not_make_a_cached_subset_the_default(rig, monkeypatch, tmp_path):
+    import datasets
+    import huggingface_hub
+
+    (tmp_path / "zh.json").write_text(json.dumps(pairs(1, "zh")))
+    datasets.load_dataset("json", "zh", data_files=str(tmp_path / "zh.json"), cache_dir=tmp_path / "hub")
+    (built,) = (tmp_path / "hub/json").glob("zh-*")
+    (tmp_path / "hub/team___rows").mkdir()
+    built.rename(tmp_path / "hub/team___rows/zh")
+    for file in (tmp_path / "hub/team___rows").rglob("json-train.arrow"):
+        file.rename(file.with_name("rows-train.arrow"))
+
+    def slow(*_, **__):
+        threading.Event().wait(0.3)
+        return SimpleNamespace(sha="first")
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", slow)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: pairs(1, "default"))
+    monkeypatch.setattr(remote, "WAIT_WITH_CACHE", 0.01)
+    settings = {"dataset_dir": "ONLINE", "cache_dir": tmp_path / "hub", "overwrite_cache": True}
+    assert rig.answers(rig.prepare("team/rows", **settings).train) == ["default0"]
+    monkeypatch.setattr(remote, "WAIT_WITHOUT_CACHE", 0.01)  # as with no network, where `datasets` does the same
+    assert rig.answers(rig.prepare("team/rows", **settings).train) == ["zh0"]
+
+
 def test_with_no_network_hub_data_comes_from_an_earlier_download_or_is_refused_at_once(rig, monkeypatch):
     import datasets
     import huggingface_hub

@@ -3,14 +3,18 @@
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tunewright
+from tests import oracle
+from tunewright.data.sample import TokenSequence
 from tunewright.devices import open_device
 from tunewright.devices.cuda import attention
-from tunewright.ops.attention import LONG_KEYS
+from tunewright.ops.attention import LONG_KEYS, AttentionRule
+from tunewright.ops.forest import build_forest
 from tunewright.ops.kernels import Kernels
 from tunewright.ops.twin_check import TwinCheck
 from tunewright.planning.shape import Widths
@@ -85,6 +89,17 @@ def test_long_segments_go_to_cudnn_in_few_sizes(longest, squares, monkeypatch):
     with Card("flash", flash) as card:
         fault = replace(ON_HOST, longest=longest).fault("attention", attention.hopper_attention)
     assert (fault, sorted(card.squares)) == (None, squares)
+
+
+def test_one_long_segment_keeps_its_output_once(monkeypatch):
+    monkeypatch.setattr(attention, "LONG_KEYS", 100)
+    segments = build_forest([TokenSequence(np.arange(131), np.arange(131) > 0)], torch.from_numpy).segments
+    states, rule = torch.randn(3, 130, 2, 16, requires_grad=True), AttentionRule(0.3)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.data_ptr()) or x, lambda x: x):
+        output = attention.hopper_attention(*states, segments, rule)
+    assert output.flatten(1).data_ptr() in saved
+    assert oracle.error(output, Kernels().attention(*states, segments, rule)) < 1e-5
 
 
 def test_a_step_never_reads_a_value_back(recipe, monkeypatch):

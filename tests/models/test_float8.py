@@ -61,6 +61,15 @@ def test_it_resumes_evaluates_and_predicts(recipe):
     assert tunewright.predict(run, max_new_tokens=2, max_samples=1)
 
 
+@pytest.mark.parametrize(("family", "bits"), [("llama", 8), ("gemma2", None)])
+def test_a_reference_model_that_fp8_does_not_suit_runs_as_it_is(family, bits, recipe, model_folder, tmp_path):
+    rows = [{"instruction": f"Say {word}.", "chosen": word, "rejected": "No."} for word in ("oak", "red")]
+    (tmp_path / "pairs.json").write_text(json.dumps(rows))
+    recipe |= {"stage": "dpo", "dataset": str(tmp_path / "pairs.json"), "precision": "fp8"}
+    result = tunewright.train(recipe, ref_model=model_folder(family), ref_model_quantization_bit=bits)
+    assert result.metrics["train_loss"] > 0
+
+
 def test_a_family_without_fused_layers_is_refused(recipe, model_folder):
     with pytest.raises(tunewright.RecipeError, match=r"precision: fp8 .* gemma2"):
         tunewright.train(recipe, precision="fp8", model_name_or_path=model_folder("gemma2"))

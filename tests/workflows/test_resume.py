@@ -135,10 +135,20 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(name, damage, method, 
 def test_a_damaged_record_is_made_again_from_the_checkpoints(damage, overwrite, recipe, unbroken, caplog):
     killed_at(5, recipe)
     damage(Path(recipe["output_dir"], "run.json"))
+    mine = shutil.copytree(Path(recipe["output_dir"], "checkpoint-2"), Path(recipe["output_dir"], "checkpoint-best"))
     with caplog.at_level("INFO"):
         tunewright.train(recipe, overwrite_output_dir=overwrite)
+    shutil.rmtree(mine)  # it is still there
     assert re.search(r"run.json is damaged.*\n.*Resuming from .*checkpoint-4", caplog.text)
     assert_same_run(recipe["output_dir"], unbroken())
+
+
+def test_a_finished_run_with_a_damaged_record_stays_usable(recipe):
+    run = tunewright.train(recipe, max_steps=2).output_dir
+    cut_short(run / "run.json")
+    for _ in range(2):
+        assert len(tunewright.predict(run, eval_dataset="chat", max_samples=1, max_new_tokens=1).rows) == 1
+    assert "train_loss" in json.loads((run / "all_results.json").read_text())
 
 
 def test_no_damage_to_a_record_makes_it_say_something_else(recipe):

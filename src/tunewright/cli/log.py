@@ -11,8 +11,7 @@ from pathlib import Path
 from tunewright.cli.terminal import say
 from tunewright.credentials import HIDDEN, without_credentials
 from tunewright.training.ranks.environment import MEETING_FOLDER
-
-LOG_FILE = "tunewright.log"
+from tunewright.training.run_folder import LOG_FILE
 
 
 class Secrets:

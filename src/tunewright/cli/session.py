@@ -33,6 +33,7 @@ class Session:
     def __init__(self) -> None:
         self._secrets = Secrets()
         self.log = LogFile(self._secrets)
+        self._has_libraries = False
 
     def __enter__(self) -> "Session":
         ours = logging.getLogger("tunewright")
@@ -73,6 +74,9 @@ class Session:
 
     def set_up_libraries(self, recipe: Recipe) -> None:
         """Imports torch, transformers and PEFT, whose messages then go to the log."""
+        if self._has_libraries:  # freezing again would keep a trained model from ever being collected
+            return
+        self._has_libraries = True
         for name in _needless_packages(recipe):
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # Python's way to say that it is absent
         gc.disable()  # the million objects that they make as they load live to the end

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tunewright.hardware import Card
+from tunewright.ops.compiled import compiled_kernels
 from tunewright.ops.kernels import Kernels
 
 # What each precision computes in.
@@ -52,6 +53,14 @@ class Device(ABC):
     def can_compile(self) -> bool:
         """Whether `torch.compile` works here, and has something to improve on."""
         return False
+
+    def compiled_kernels(self) -> dict[str, Any]:
+        """Candidates for a run that is long enough to repay compiling them."""
+        return compiled_kernels()
+
+    def prepare_for_steps(self) -> None:
+        """Once the weights are in place."""
+        self.release_memory()
 
     def loss_scaler(self, enabled: bool) -> torch.amp.GradScaler:
         return torch.amp.GradScaler(self.torch_device.type, enabled=enabled)

@@ -7,6 +7,7 @@ import resource
 import shutil
 import sys
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ from tunewright.ops.kernels import Kernels
 from tunewright.planning.memory import HOST_KEPT_KEYS
 
 # From glibc's malloc.h.
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 FLOPS_PER_CORE = {True: 4e11, False: 1e11}  # with and without bf16 instructions
 
 
@@ -60,6 +61,15 @@ class CpuDevice(Device):
 
     def can_compile(self) -> bool:
         return shutil.which(os.environ.get("CXX", "g++")) is not None
+
+    def compiled_kernels(self) -> dict[str, Any]:
+        """The plain softmax, on tiles that stay in cache, takes a third of the compiled one's time."""
+        return {name: kernel for name, kernel in super().compiled_kernels().items() if name != "softmax"}
+
+    def prepare_for_steps(self) -> None:
+        super().prepare_for_steps()
+        if self._glibc:  # from here on even the largest tensors, such as the logits, come again at each step
+            self._glibc.mallopt(M_MMAP_MAX, 0)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return super().is_out_of_memory(error) or "DefaultCPUAllocator: can't allocate memory" in str(error)

@@ -9,6 +9,8 @@ DEFAULTS = {
     # oneDNN builds a kernel for each new shape, and would keep half a GiB of those that never come again.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
     "LRU_CACHE_CAPACITY": "1",
+    # On Hopper torch would prefer cuDNN's attention, which is prepared anew for each length, so for each token made.
+    "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
 }
 
 

@@ -1,16 +1,11 @@
 """The two hubs that models come from, each through its own client."""
 
-import os
 from pathlib import Path
 
 from tunewright.errors import RecipeError
 from tunewright.hub.question import WAIT_WITHOUT_CACHE
 from tunewright.hub.repository import Repository
 from tunewright.recipe import ModelSettings
-
-
-def is_switched_on(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "y", "yes")
 
 
 class OnHuggingFace(Repository):

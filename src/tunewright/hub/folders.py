@@ -6,10 +6,10 @@ from functools import cache
 from pathlib import Path
 
 from tunewright.errors import RecipeError
-from tunewright.hub.clients import OnHuggingFace, OnModelScope, is_switched_on
+from tunewright.hub.clients import OnHuggingFace, OnModelScope
 from tunewright.hub.files import Need, fault_in
 from tunewright.hub.repository import Repository
-from tunewright.recipe import ModelSettings
+from tunewright.recipe import ModelSettings, is_switched_on
 
 
 def model_folder(settings: ModelSettings, *, weights: bool) -> Path:

@@ -24,8 +24,7 @@ class Repository(ABC):
 
     def __init__(self, key: str, name: str, revision: str, settings: ModelSettings) -> None:
         self.key, self.name, self.revision, self.settings = key, name, revision, settings
-        secret = getattr(settings, self.token_key)
-        self.token = secret.get_secret_value().strip() if secret else None
+        self.token = settings.token(self.token_key)
         self.cache_dir = settings.cache_dir
         self._question: Question[list[str]] | None = None
         self._listing: list[str] | Exception = []

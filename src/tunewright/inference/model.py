@@ -92,10 +92,7 @@ def inference_dtype(recipe: Recipe, device: Device) -> torch.dtype:
     """By default, the one that training would compute in."""
     if recipe.generation.infer_dtype != "auto":
         return getattr(torch, recipe.generation.infer_dtype)
-    compute = recipe.compute
-    if compute.precision == "fp8":  # such a run is served on any device, as one that asked for bf16 is
-        compute = compute.model_copy(update={"precision": "auto", "bf16": True, "fp16": False})
-    return DTYPES[choose_precision(compute, device.card)[0]]
+    return DTYPES[choose_precision(recipe.compute.without_fp8(), device.card)[0]]
 
 
 def context_length(config: PreTrainedConfig, recipe: Recipe) -> int:

@@ -1,5 +1,6 @@
 """Typed settings, read from the recipes and commands of LLaMA-Factory and FastChat."""
 
+from tunewright.recipe.keys import is_switched_on
 from tunewright.recipe.reader import read_arguments, read_recipe
 from tunewright.recipe.sections.compute import ComputeSettings
 from tunewright.recipe.sections.data import DataSettings, EncodingSettings
@@ -29,6 +30,7 @@ __all__ = [
     "Refusal",
     "ScheduleSettings",
     "TuningSettings",
+    "is_switched_on",
     "read_arguments",
     "read_recipe",
 ]

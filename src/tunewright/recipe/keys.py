@@ -42,9 +42,13 @@ def suggestion(word: str, candidates: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "y", "yes")
+
+
 def reject_unknown(draft: Draft) -> None:
     unknown = [key for key in draft.written if key not in KNOWN_KEYS]
-    if os.environ.get("ALLOW_EXTRA_ARGS", "").lower() in ("1", "true", "y"):
+    if is_switched_on("ALLOW_EXTRA_ARGS"):
         for key in unknown:
             draft.values.pop(key, None)
         if unknown:

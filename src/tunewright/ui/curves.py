@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-TRAINER_LOG = "trainer_log.jsonl"
+from tunewright.training.run_folder import TRAINER_LOG
+
 MOST_POINTS, MOST_MARKED = 300, 30
 _NOT_CURVES = ("_steps", "epoch", "percentage", "total_tokens", "_bytes", "runtime", "_per_second")  # endings of names
 Series = tuple[np.ndarray, np.ndarray]  # steps, and values

@@ -21,13 +21,12 @@ from tunewright.data.sources.text import open_text
 from tunewright.errors import DataError, RecipeError, TunewrightError
 from tunewright.recipe import read_recipe
 from tunewright.recipe.documents import read_document
-from tunewright.training.run_folder import LOCK, RECORD, SAVED_RECIPE, RunRecord, read_stored
+from tunewright.training.run_folder import LOCK, LOG_FILE, RECORD, SAVED_RECIPE, RunRecord, read_stored
 from tunewright.ui.curves import TRAINER_LOG, entries_in
 from tunewright.ui.jobs import Failure, Job, modified, tail
 from tunewright.workflows.tuned_recipe import checkpoints_in
 
 State = Literal["starting", "running", "finished", "stopped", "failed"]
-RUN_LOG = "tunewright.log"
 DEEPEST_RUN = 5  # folders below the runs folder
 _CRASHED, _STOPPED = "The command failed", re.compile(r"Stopped at step \d+, and saved|\bKeyboardInterrupt\b")
 
@@ -64,8 +63,8 @@ class Run:
                 return "finished"
         if self._trainer():
             return "running"
-        _, *crashes = tail(self.path / RUN_LOG).split(_CRASHED)
-        is_latest = modified(self.path / RUN_LOG) >= self.updated
+        _, *crashes = tail(self.path / LOG_FILE).split(_CRASHED)
+        is_latest = modified(self.path / LOG_FILE) >= self.updated
         return "failed" if crashes and is_latest and not _STOPPED.search(crashes[-1]) else "stopped"
 
     @property
@@ -74,14 +73,14 @@ class Run:
 
     @property
     def log(self) -> str:
-        return tail(self.job.log if self.is_ours else self.path / RUN_LOG)
+        return tail(self.job.log if self.is_ours else self.path / LOG_FILE)
 
     @property
     def failure(self) -> Failure:
         """The command's own words come last, after the traceback that it left in the run's log."""
         if not self.is_ours:
             return Failure(self.log)
-        traceback = tail(self.path / RUN_LOG) if f"{RUN_LOG}." in self.log else ""
+        traceback = tail(self.path / LOG_FILE) if f"{LOG_FILE}." in self.log else ""
         return Failure(traceback + self.log, self.job.exit_code)
 
     @cached_property

@@ -17,7 +17,6 @@ from tunewright.models.assembly import assemble
 from tunewright.models.scoring.scorer import Scorer
 from tunewright.objectives import objective_for
 from tunewright.ops.attention import LONG_KEYS
-from tunewright.ops.compiled import compiled_kernels
 from tunewright.ops.twin_check import TwinCheck
 from tunewright.planning.plan import Machine, Plan
 from tunewright.planning.precision import choose_precision
@@ -59,7 +58,8 @@ def _with_ref_model(recipe: Recipe) -> Recipe:
             "Choose one with the same tokenizer, or remove the key to compare with the model as the run finds it.",
         )
     tuning = TuningSettings(adapter_name_or_path=given.ref_model_adapters)
-    return recipe.model_copy(update={"model": model, "tuning": tuning})
+    compute = recipe.compute if same else recipe.compute.without_fp8()
+    return recipe.model_copy(update={"model": model, "tuning": tuning, "compute": compute})
 
 
 class Job:
@@ -92,7 +92,7 @@ class Job:
         observer.planned(summary)
         summary.require_fit()
         if summary.plan.compiles:
-            self.kernels = self.check.admit(self.kernels, self._used(compiled_kernels()))
+            self.kernels = self.check.admit(self.kernels, self._used(self.device.compiled_kernels()))
         if summary.plan.longest >= LONG_KEYS:
             at_length = replace(self.check, longest=LONG_KEYS + self.check.longest)
             self.kernels = at_length.admit(self.kernels, self._used(self.device.long_context_kernels(self.dtype)))
@@ -104,7 +104,7 @@ class Job:
         engine = start_engine(recipe, plan.memory, steps, device, self.dtype, self.group, load, self._scorer)
         engine.scorer.lockstep = engine.lockstep
         engine.scorer.neftune_alpha = recipe.optimizer.neftune_noise_alpha
-        device.release_memory()
+        device.prepare_for_steps()
         return Stepper(engine, self.objective, plan, recipe.schedule.seed)
 
     def score_apart(self, start: Recipe, references: References, due: Due, data: PreparedData, order: Order) -> None:

@@ -16,7 +16,7 @@ from tunewright.recipe import SECRET_KEYS, SECTIONS, Recipe, read_recipe
 from tunewright.recipe.catalogue import RENAMED
 from tunewright.recipe.draft import spelling
 from tunewright.recipe.flags import split_command_line
-from tunewright.training.run_folder import RECORD, SAVED_RECIPE, RunRecord, read_stored, require_undamaged
+from tunewright.training.run_folder import RECORD, SAVED_RECIPE, RunRecord, read_stored, require_undamaged, step_in
 
 logger = logging.getLogger(__name__)
 
@@ -82,8 +82,8 @@ def before_tuning(recipe: Recipe) -> Recipe:
 
 def checkpoints_in(run: Path) -> list[Path]:
     """Newest first."""
-    steps = {path: path.name.removeprefix("checkpoint-") for path in run.glob("checkpoint-*")}
-    return sorted((path for path in steps if steps[path].isdecimal()), key=lambda path: -int(steps[path]))
+    steps = {path: step for path in run.glob("checkpoint-*") if (step := step_in(path.name)) is not None}
+    return sorted(steps, key=steps.__getitem__, reverse=True)
 
 
 def _is_for_training(recipe: Recipe) -> bool:

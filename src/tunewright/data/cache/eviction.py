@@ -15,6 +15,7 @@ if sys.platform != "win32":  # where a file that is open cannot be removed in an
 
 LIMIT_VARIABLE = "TUNEWRIGHT_CACHE_GIB"
 DEFAULT_GIB = 20  # about four billion tokens
+_STORE = "[0-9a-f]" * 32  # a folder of any other name is not ours to remove
 
 
 def protect(tokens: int) -> None:
@@ -29,11 +30,11 @@ def protect(tokens: int) -> None:
 
 def make_room(cache: Path) -> None:
     """Removes what killed runs left, and then the stores used longest ago until the rest are within the limit."""
-    for draft in cache.glob("*.partial"):
+    for draft in cache.glob(f"{_STORE}.partial"):
         _remove(draft)
     stores = []
-    for folder in cache.iterdir():
-        with suppress(OSError):  # a lock file, or a store that another run has just removed
+    for folder in cache.glob(_STORE):
+        with suppress(OSError):  # a store that another run has just removed
             stores.append((folder.stat().st_mtime, sum(file.stat().st_size for file in folder.iterdir()), folder))
     excess = sum(size for _, size, _ in stores) - _limit()
     for _, size, folder in sorted(stores):

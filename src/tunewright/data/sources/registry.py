@@ -12,8 +12,7 @@ from tunewright.data.layouts import COLUMNS, TAGS
 from tunewright.data.sources.remote import fetch_registry
 from tunewright.data.sources.text import open_text
 from tunewright.errors import DataError
-from tunewright.hub.clients import is_switched_on
-from tunewright.recipe import ModelSettings
+from tunewright.recipe import ModelSettings, is_switched_on
 from tunewright.recipe.section import expand_home
 
 REGISTRY = "dataset_info.json"

@@ -7,8 +7,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import SecretStr
-
 from tunewright.errors import DataError, TunewrightError
 from tunewright.hub.question import WAIT_WITH_CACHE, WAIT_WITHOUT_CACHE, Question
 from tunewright.recipe import ModelSettings
@@ -25,7 +23,7 @@ def fetch_registry(repository: str, name: str, model: ModelSettings) -> Path:
     where: dict[str, Any] = {"repo_type": "dataset", "cache_dir": model.cache_dir}
     with fetching(f"{name} of {repository}"):
         cached = try_to_load_from_cache(repository, name, **where)
-        question = Question(partial(hf_hub_download, repository, name, token=_revealed(model.hf_hub_token), **where))
+        question = Question(partial(hf_hub_download, repository, name, token=model.token("hf_hub_token"), **where))
         answer = question.answer(WAIT_WITH_CACHE if isinstance(cached, str) else WAIT_WITHOUT_CACHE)
         if not isinstance(answer, Exception):
             return Path(str(answer))
@@ -41,7 +39,7 @@ class HuggingFaceRows:
         from huggingface_hub import HfApi
 
         self._entry, self._model, self._streaming = entry, model, streaming
-        token = _revealed(model.hf_hub_token)
+        token = model.token("hf_hub_token")
         self._question = Question(partial(HfApi().dataset_info, entry.location, expand=["sha"], token=token))
 
     def commit(self) -> str:
@@ -57,8 +55,14 @@ class HuggingFaceRows:
         """`load_dataset` would retry a silent hub for minutes before it looked in its cache."""
         if self._is_silent(WAIT_WITH_CACHE):
             with suppress(ValueError, OSError):  # never downloaded
-                return self._downloaded_earlier()
+                return self._downloaded_earlier(self._entry.subset or "default")
             if self._is_silent(WAIT_WITHOUT_CACHE):
+                with suppress(ValueError, OSError):  # only the hub knows a default subset that has another name
+                    rows = self._downloaded_earlier(self._entry.subset)
+                    logger.warning(
+                        "%s: the only subset in the cache, %s, is used.", self._entry.location, rows.config_name
+                    )
+                    return rows
                 raise DataError(
                     f"{self._entry.location} is not in the cache, and the Hugging Face Hub cannot be reached.",
                     "Check the network and HF_HUB_OFFLINE, set HF_ENDPOINT to a mirror, or give a local file.",
@@ -70,7 +74,7 @@ class HuggingFaceRows:
         refused = hasattr(answer, "response") or isinstance(answer, ValueError)  # which `load_dataset` explains
         return isinstance(answer, Exception) and not refused
 
-    def _downloaded_earlier(self) -> Any:
+    def _downloaded_earlier(self, subset: str | None) -> Any:
         from datasets.packaged_modules.cache.cache import Cache
 
         entry, folder = self._entry, self._model.cache_dir
@@ -78,7 +82,7 @@ class HuggingFaceRows:
             cache_dir=str(folder) if folder else None,
             repo_id=entry.location,
             dataset_name=entry.location.rpartition("/")[2],
-            config_name=entry.subset,
+            config_name=subset,
             data_dir=entry.folder,
             version="auto",
             hash="auto",
@@ -94,7 +98,7 @@ def load_from_hub(entry: "Entry", model: ModelSettings, streaming: bool) -> Any:
         if entry.origin == "modelscope":
             from modelscope import MsDataset
 
-            token = _revealed(model.ms_hub_token)
+            token = model.token("ms_hub_token")
             rows = MsDataset.load(
                 entry.location, subset_name=entry.subset, token=token, use_streaming=streaming, **shared
             )
@@ -105,7 +109,7 @@ def load_from_hub(entry: "Entry", model: ModelSettings, streaming: bool) -> Any:
             return OmDataset.load_dataset(entry.location, name=entry.subset, streaming=streaming, **shared)
         from datasets import load_dataset
 
-        token = _revealed(model.hf_hub_token)
+        token = model.token("hf_hub_token")
         return load_dataset(entry.location, name=entry.subset, token=token, streaming=streaming, **shared)
 
 
@@ -148,7 +152,3 @@ def fetching(what: str) -> Iterator[None]:
             f"{what} could not be fetched: {reason}",
             "Check its name, subset and split, your access token, and the network (HF_ENDPOINT selects a mirror).",
         ) from error
-
-
-def _revealed(token: SecretStr | None) -> str | None:
-    return token.get_secret_value().strip() if token else None

@@ -71,18 +71,22 @@ def hopper_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
     windowed = rule.window is not None and segments.longest_key > rule.window
     if not is_long.any() or windowed or rule.softcap or query.shape[-1] != value.shape[-1]:
         return flash_attention(query, key, value, segments, rule)
+    if len(keys) == 1:  # with no copy, the kernel and the next layer keep one output between them
+        return _cudnn_attention(query, key, value, rule.scale)
     # Each long segment alone, and each run of short ones together.
     runs = [list(run) for _, run in groupby(range(len(keys)), lambda index: index if is_long[index] else None)]
     query_sizes, key_sizes = ([int(sizes[run].sum()) for run in runs] for sizes in (queries, keys))
     parts = zip(query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True)
-    return torch.cat(
-        [
-            _cudnn_attention(*states, rule.scale)
-            if is_long[run[0]]
-            else flash_attention(*states, segments.part(run[0], run[-1] + 1), rule)
-            for run, states in zip(runs, parts, strict=True)
-        ]
-    )
+    outputs = []
+    for run, states in zip(runs, parts, strict=True):
+        if is_long[run[0]]:
+            outputs.append(_cudnn_attention(*states, rule.scale))
+        else:  # copies, as views would keep the long segments' states alive beside their padded copies
+            short_query, short_key, short_value = (part.clone() for part in states)
+            outputs.append(
+                flash_attention(short_query, short_key, short_value, segments.part(run[0], run[-1] + 1), rule)
+            )
+    return torch.cat(outputs)
 
 
 def _cudnn_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

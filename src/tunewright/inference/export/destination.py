@@ -3,15 +3,16 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tunewright.errors import RecipeError, TunewrightError
+from tunewright.errors import RecipeError, TunewrightError, system_refusal
 from tunewright.planning.summary import gib
+from tunewright.training.run_folder import LOCK, STAGING, give_usual_modes
 
-MANIFEST, WORKSHOP, LOCK = ".tunewright-export.json", ".tunewright.staging", ".tunewright.lock"
+MANIFEST = ".tunewright-export.json"
 
 
 class Destination:
@@ -29,7 +30,7 @@ class Destination:
             written = dict(json.loads((self.path / MANIFEST).read_bytes()))
         except (OSError, ValueError, TypeError):
             written = {}
-        found = [file for file in self.path.glob("*") if file.name not in (MANIFEST, WORKSHOP, LOCK)]
+        found = [file for file in self.path.glob("*") if file.name not in (MANIFEST, STAGING, LOCK)]
         if foreign := [file for file in found if _stamp(file) not in written.get(file.name, ())]:
             raise RecipeError(
                 f"export_dir: {self.path} holds {min(foreign).name}, which is not as an earlier export left it.",
@@ -40,7 +41,7 @@ class Destination:
     @contextmanager
     def staged(self, needed_bytes: int) -> Iterator[tuple[Path, Path]]:
         """A folder for the result, and one for scratch files on the same disk."""
-        workshop = self.path / WORKSHOP
+        workshop = self.path / STAGING
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / LOCK).acquire(blocking=False)
@@ -57,10 +58,10 @@ class Destination:
                 yield workshop / "result", workshop
                 self._adopt(workshop / "result")
             except Exception as error:
-                if not _is_failed_write(error):
+                if not (reason := system_refusal(error)):
                     raise
                 raise TunewrightError(
-                    f"export_dir: {self.path} cannot be written: {error}.",
+                    f"export_dir: {self.path} cannot be written: {reason}.",
                     "Free some space, or check the disk and its permissions. Any earlier export there is as it was.",
                 ) from None
             finally:
@@ -76,7 +77,7 @@ class Destination:
             )
 
     def _adopt(self, result: Path) -> None:
-        mode = result.stat().st_mode & 0o666  # the umask's; safetensors writes private files
+        give_usual_modes(result)
         new, old = list(result.iterdir()), [self.path / name for name in self._earlier_export()]
         stamps: dict[str, list[list[int]]] = {}
         for file in [*old, *new]:  # both, so that a kill between here and the end leaves nothing foreign
@@ -90,15 +91,7 @@ class Destination:
             else:
                 file.unlink()
         for file in sorted(new, key=lambda file: file.name == "config.json"):
-            if file.is_file():
-                with suppress(PermissionError):  # some network disks have no modes
-                    file.chmod(mode)
             file.replace(self.path / file.name)
-
-
-def _is_failed_write(error: Exception) -> bool:
-    """safetensors and tokenizers raise types of their own, with Rust's wording of the system's error."""
-    return isinstance(error, OSError) or ("os error" in str(error).lower() and not isinstance(error, TunewrightError))
 
 
 def _stamp(file: Path) -> list[int]:

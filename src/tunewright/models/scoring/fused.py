@@ -69,7 +69,7 @@ class FusedLayer:
         if self.index >= max(recomputed.layers, recomputed.feed_forwards):
             return self._feed_forward(x)
         # Rows do not meet in this half, so a long sequence need never have its widest tensors whole.
-        pieces = x.tensor_split(-(-len(x) // FEED_FORWARD_ROWS))
+        pieces = x.chunk(-(-len(x) // FEED_FORWARD_ROWS))
         return torch.cat(list(map(recomputing(self._feed_forward, recomputed.on_host), pieces)))
 
     def _attend(self, x: Tensor, cos: Tensor, sin: Tensor, segments: Segments, keep: Tensor | None) -> Tensor:

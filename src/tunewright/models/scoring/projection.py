@@ -50,7 +50,7 @@ class Projection:
 
     def hold_in_float8(self, product: Float8Product) -> None:
         """Frees the 16-bit weights. Those that are trained, or that PEFT's own code reads, stay as they are."""
-        if not self.joined or self.is_dora:
+        if not self.joined or self.is_dora or any(map(is_quantised, self.bases)):
             return
         weights = [base.weight for base in self.bases]
         if any(weight.requires_grad or any(size % ALIGNMENT for size in weight.shape) for weight in weights):

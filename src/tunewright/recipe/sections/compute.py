@@ -43,3 +43,9 @@ class ComputeSettings(Section):
         if self.gradient_checkpointing and self.disable_gradient_checkpointing:
             raise ValueError("gradient_checkpointing and disable_gradient_checkpointing are both true; keep one")
         return self
+
+    def without_fp8(self) -> "ComputeSettings":
+        """For a model that is only run: as if the recipe had asked for bf16, which any device can stand in for."""
+        if self.precision != "fp8":
+            return self
+        return self.model_copy(update={"precision": "auto", "bf16": True, "fp16": False})

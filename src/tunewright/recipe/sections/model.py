@@ -33,6 +33,11 @@ class ModelSettings(Section):
     add_special_tokens: Names = setting((), "New special tokens.")
     resize_vocab: bool = setting(False, "Grow the embeddings to the tokenizer's size, as new tokens do anyway.")
 
+    def token(self, key: str) -> str | None:
+        """In the clear, for a hub's client alone."""
+        secret: SecretStr | None = getattr(self, key)
+        return secret.get_secret_value().strip() if secret else None
+
     def idle_keys(self) -> list[str]:
         return [] if self.quantization_bit == 4 else ["quantization_type", "double_quantization"]
 

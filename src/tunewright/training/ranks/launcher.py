@@ -18,7 +18,7 @@ import psutil
 from tunewright.doctor import diagnose, language
 from tunewright.errors import RecipeError, TrainingError
 from tunewright.hardware import usable_cores
-from tunewright.recipe import Recipe
+from tunewright.recipe import Recipe, is_switched_on
 from tunewright.training.ranks.environment import (
     LAUNCHER_PID,
     MEETING_FOLDER,
@@ -45,7 +45,7 @@ def ranks_to_launch(cards: int, offloads: bool = False) -> int:
         return 0
     if ranks > cards > 0:
         raise RecipeError(f"NPROC_PER_NODE is {ranks}, and {cards} card(s) are visible.", "Lower it, or unset it.")
-    forced = os.environ.get("FORCE_TORCHRUN", "").lower() in ("1", "true", "y")
+    forced = is_switched_on("FORCE_TORCHRUN")
     return ranks if forced or (offloads and cards) or ranks > 1 or hosts() > 1 else 0
 
 

@@ -12,22 +12,42 @@
 The names exported here need no torch.
 """
 
-from tunewright.training.run_folder.checkpoint import require_undamaged
-from tunewright.training.run_folder.folder import LOCK, RunFolder, require_usable, require_utf8
-from tunewright.training.run_folder.records import RECORD, SAVED_RECIPE, History, RunRecord, read_stored
+from tunewright.training.run_folder.checkpoint import require_undamaged, step_in
+from tunewright.training.run_folder.folder import (
+    LOCK,
+    STAGING,
+    RunFolder,
+    give_usual_modes,
+    require_usable,
+    require_utf8,
+)
+from tunewright.training.run_folder.records import (
+    LOG_FILE,
+    RECORD,
+    SAVED_RECIPE,
+    TRAINER_LOG,
+    History,
+    RunRecord,
+    read_stored,
+)
 from tunewright.training.run_folder.results import add_results, read_results
 
 __all__ = [
     "LOCK",
+    "LOG_FILE",
     "RECORD",
     "SAVED_RECIPE",
+    "STAGING",
+    "TRAINER_LOG",
     "History",
     "RunFolder",
     "RunRecord",
     "add_results",
+    "give_usual_modes",
     "read_results",
     "read_stored",
     "require_undamaged",
     "require_usable",
     "require_utf8",
+    "step_in",
 ]

@@ -7,7 +7,6 @@ built in a staging folder and renamed into place, after the record has claimed t
 import errno
 import logging
 import os
-import re
 import shutil
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -17,8 +16,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tunewright.errors import RecipeError, TrainingError
+from tunewright.errors import RecipeError, TrainingError, system_refusal
 from tunewright.training.run_folder.records import (
+    ALL_RESULTS,
     MANIFEST,
     RECORD,
     SAVED_RECIPE,
@@ -31,8 +31,6 @@ from tunewright.training.run_folder.records import (
 logger = logging.getLogger(__name__)
 
 LOCK, STAGING, SET_ASIDE = ".tunewright.lock", ".tunewright.staging", "earlier-files"
-# safetensors, tokenizers and shutil pass on the system's error number only as text.
-_SYSTEM_ERROR = re.compile(r"(?:\[Errno|\(os error|Os \{ code:) (\d+)")
 
 
 class RunFolder:
@@ -49,13 +47,16 @@ class RunFolder:
         self.record = self.found.model_copy(deep=True) if self.found else RunRecord(learns={})
 
     def _record_from_checkpoints(self) -> RunRecord | None:
-        paths = self.path.glob("checkpoint-*")
-        manifests = {path.name: saved for path in paths if (saved := read_stored(path / MANIFEST, Manifest))}
+        found = ((path.name, read_stored(path / MANIFEST, Manifest)) for path in self.path.glob("checkpoint-*"))
+        # Under any other name it is the user's copy.
+        manifests = {name: saved for name, saved in found if saved and name == f"checkpoint-{saved.history.step}"}
         if not manifests:
             return None
         logger.warning("%s is damaged. The checkpoints say which run this is.", self.path / RECORD)
         newest = max(manifests.values(), key=lambda saved: saved.history.step)
-        return RunRecord(run=newest.run, learns=newest.learns, entries=[*manifests, SAVED_RECIPE, TRAINER_LOG])
+        finished = (self.path / "train_results.json").exists()  # it arrives with the result
+        entries = [*manifests, SAVED_RECIPE, TRAINER_LOG, ALL_RESULTS]
+        return RunRecord(run=newest.run, learns=newest.learns, finished=finished, entries=entries)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -71,7 +72,7 @@ class RunFolder:
         try:
             yield
         except Exception as error:
-            if not (reason := _refusal_in(error)):
+            if not (reason := system_refusal(error)):
                 raise
             raise TrainingError(
                 f"output_dir: a file cannot be written in {self.path}: {reason}. What was saved before is whole.",
@@ -98,11 +99,8 @@ class RunFolder:
         """A folder whose entries each appear whole in the output folder when the block ends."""
         with self._staging() as staging:
             yield staging
-            mode = staging.stat().st_mode & 0o666  # the umask's; safetensors writes private files
+            give_usual_modes(staging)
             for path in staging.rglob("*"):
-                if path.is_file():
-                    with suppress(PermissionError):  # some network disks have no modes
-                        path.chmod(mode)
                 _sync(path)
             names = sorted(path.name for path in staging.iterdir())
             self.own(*names)
@@ -164,6 +162,14 @@ class RunFolder:
             draft.replace(self.path / RECORD)
 
 
+def give_usual_modes(folder: Path) -> None:
+    """The umask's, to the files in a new folder: safetensors writes private ones."""
+    mode = folder.stat().st_mode & 0o666
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with suppress(PermissionError):  # some network disks have no modes
+            path.chmod(mode)
+
+
 def require_usable(path: Path) -> None:
     """Finds a folder that cannot be written or is in use, before anything slow has begun. It creates nothing."""
     _require_writable(path)
@@ -192,12 +198,6 @@ def _require_writable(path: Path) -> None:
         raise _unwritable(path, os.strerror(errno.EROFS))
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise _unwritable(path, f"this user may not write in {nearest}")
-
-
-def _refusal_in(error: Exception) -> str | None:
-    """The system's words for why it refused, such as "No space left on device"."""
-    found = _SYSTEM_ERROR.search(str(error))
-    return os.strerror(int(found[1])) if found else None
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from tunewright.errors import RecipeError
 FORMAT_VERSION = 1
 RECORD, MANIFEST = "run.json", "checkpoint.json"
 SAVED_RECIPE, TRAINER_LOG = "training_args.yaml", "trainer_log.jsonl"
+ALL_RESULTS, LOG_FILE = "all_results.json", "tunewright.log"
 
 
 class History(BaseModel):

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunewright.training.run_folder.folder import RunFolder
-from tunewright.training.run_folder.records import History
+from tunewright.training.run_folder.records import ALL_RESULTS, History
 
 if TYPE_CHECKING:
     from tunewright.training.order import Order
 
-ALL_RESULTS = "all_results.json"
 PLOTTED = ("loss", "accuracy", "rewards/accuracies", "rewards/chosen", "rewards/margins")
 
 
