@@ -4,7 +4,7 @@
     python -m benchmarks chat dpo --data LLaMA-Factory/data
 
 Every ratio is between runs of one command, and above 1 when Tunewright is ahead. `tunewright:compiled` stands for the
-steady state of a long run, which Tunewright compiles unasked. A peer's `:tuned` run is no longer the user's recipe.
+steady state of a long run on a CPU, which is compiled unasked. A peer's `:tuned` run is no longer the user's recipe.
 """
 
 import argparse

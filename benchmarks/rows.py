@@ -19,7 +19,7 @@ class Row:
     cpu: Job | None = None
 
 
-# Left alone, Tunewright compiles only runs far longer than these. This stands for the steady state of such a run.
+# On a CPU, Tunewright compiles only runs far longer than these. This stands for the steady state of such a run.
 COMPILED = {"torch_compile": True}
 FP8 = {"precision": "fp8"}
 FULL = {"finetuning_type": "full", "learning_rate": 1e-5}
@@ -44,7 +44,6 @@ def on_gpu(minutes: float, steps: int, settings: dict, tuning: dict, **more: Any
     """Contenders are in the order that the targets need them, as a row that runs out of time drops the last."""
     contenders = {
         "tunewright": {},
-        "tunewright:compiled": COMPILED,
         "unsloth:tuned": tuning,
         "unsloth": {},
         "llamafactory": {},
@@ -169,19 +168,14 @@ ROWS = {
             model="qwen2-7b",
             steps=40,
             settings=batch(8, 2),
-            contenders={
-                "tunewright:compiled": COMPILED,
-                "tunewright:fp8-compiled": FP8 | COMPILED,
-                "unsloth:tuned": PACKS,
-                "tunewright:fp8": FP8,
-            },
+            contenders=BOTH_PRECISIONS | {"unsloth:tuned": PACKS},
         ),
     ),
     "fp8-loss": Row(
         "A pretrained model trained in bf16 and in FP8, which a CPU emulates",
         NO_TARGET,
         gpu=LossCurves(minutes=2, steps=40, settings=batch(8, 2), held_out=128, contenders=BOTH_PRECISIONS),
-        cpu=LossCurves(minutes=2, steps=8, settings=batch(1, 4), held_out=16, contenders=BOTH_PRECISIONS),
+        cpu=LossCurves(minutes=3, steps=24, settings=batch(1, 4), held_out=48, contenders=BOTH_PRECISIONS),
     ),
     "24gb": Row(
         "chat-8x2 with all but 24 GiB of the card held by another process",

@@ -7,6 +7,7 @@ from tunewright.credentials import without_credentials
 
 # safetensors, tokenizers and shutil pass on the system's error number only as text.
 _SYSTEM_ERROR = re.compile(r"(?:\[Errno|\(os error|Os \{ code:) (\d+)")
+_SHORT_WRITE = re.compile(r"\d+ requested and \d+ written")  # numpy gives no number at all
 
 
 class TunewrightError(Exception):
@@ -51,5 +52,8 @@ class PeerFailure(TrainingError):
 
 def system_refusal(error: Exception) -> str | None:
     """The system's words for why it refused a file, such as "No space left on device". None for our own errors."""
-    found = None if isinstance(error, TunewrightError) else _SYSTEM_ERROR.search(str(error))
-    return os.strerror(int(found[1])) if found else None
+    if isinstance(error, TunewrightError):
+        return None
+    if found := _SYSTEM_ERROR.search(str(error)):
+        return os.strerror(int(found[1]))
+    return "the disk took only part of a file" if _SHORT_WRITE.search(str(error)) else None

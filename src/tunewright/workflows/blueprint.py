@@ -14,6 +14,7 @@ from tunewright.devices import Device, open_device
 from tunewright.doctor import describe_torch, language, unusable_card
 from tunewright.errors import DeviceError, RecipeError
 from tunewright.hardware import host_memory
+from tunewright.hardware.variables import set_torch_variables
 from tunewright.hub import adapter_folder
 from tunewright.models.anatomy import trainable_parameters, vision_tower
 from tunewright.models.measure import measure
@@ -36,6 +37,7 @@ from tunewright.training.update_rules import require_update_rule
 
 def working_device(use_cpu: bool) -> Device:
     """A card that is present but unusable stops the run: falling to the CPU would only look like slowness."""
+    set_torch_variables()  # a program may have come here with torch loaded, but some are read at first use
     if not use_cpu and (fault := unusable_card(describe_torch(torch), language(None))):
         raise DeviceError(fault.cause, f"{fault.remedy}\nTo train on the CPU instead, set use_cpu: true.")
     return open_device(use_cpu)
