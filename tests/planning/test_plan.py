@@ -96,6 +96,21 @@ def test_each_suggestion_for_fp8_is_a_recipe_that_fits(qwen2_7b):
         assert tunewright.plan(recipe | change.settings, device=change.card or "t4", devices=change.devices).fits
 
 
+@pytest.mark.parametrize(
+    ("flops", "gib", "expected"),
+    [(1e11, 200, False), (1e11, 40, True), (1e15, 200, True)],
+    ids=["slow", "tight", "quick"],
+)
+def test_a_cpu_skips_the_worst_batch_only_if_it_is_slow_and_memory_is_ample(flops, gib, expected, qwen2_7b):
+    plan, card = tunewright.plan(qwen2_7b, device="h200").plan, replace(cpu(bf16=True), matmul_flops=flops)
+    assert plan.tries_worst_batch
+    machine = replace(plan.machine, card=card, device_bytes=gib * GIB)
+    assert (
+        replace(plan, machine=machine, memory=replace(plan.memory, card=card), budget=2048).tries_worst_batch
+        == expected
+    )
+
+
 def cpu(bf16):
     return Card("CPU", "cpu", 8 * GIB, bf16, fused_attention=False, trains=True, matmul_flops=1e11)
 

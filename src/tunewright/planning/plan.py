@@ -20,8 +20,9 @@ STARVED_TOKENS = 256
 # Each micro-batch of a sharded model moves its weights between devices, which only a large one hides.
 STARVED_SHARDED_TOKENS = 8192
 UTILISATION = 0.5
-# Compiling takes about twenty seconds, and saves about a tenth of a step.
-COMPILE_REPAID_SECONDS = 200
+# Compiling takes about twenty seconds. It saves a card a tenth of a step or more, and a CPU a fiftieth.
+CARD_COMPILE_REPAID_SECONDS, HOST_COMPILE_REPAID_SECONDS = 200, 1000
+SLOW_TRIAL_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,12 @@ class Plan:
         host = self.machine.host_bytes
         return self.fits_device and (host is None or self.host_peak.total <= host)
 
+    @property
+    def tries_worst_batch(self) -> bool:
+        """Before step 1, unless that is both slow and sure to pass: a long sample in under half of a CPU's memory."""
+        seconds = max(self.budget, self.longest) / (UTILISATION * _peak_tokens_per_second(self.memory))
+        return not (self.machine.card.is_host and seconds > SLOW_TRIAL_SECONDS and 2 * self.peak.total < self.room)
+
     def largest_batch(self, limit: int) -> int:
         """The most tokens, up to `limit`, that fit one micro-batch."""
         return bisect_left(range(1, limit + 1), True, key=lambda tokens: self.footprint(tokens).total > self.room)
@@ -150,10 +157,15 @@ def make_plan(
     return plan
 
 
+def _peak_tokens_per_second(memory: MemoryModel) -> float:
+    return memory.card.matmul_flops / (4 * memory.shape.parameters + 2 * memory.shape.trainable)
+
+
 def _plan(memory: MemoryModel, work: Workload, machine: Machine, settings: ComputeSettings) -> Plan:
     card, shape, route = memory.card, memory.shape, memory.route
-    tokens_per_second = card.matmul_flops / (4 * shape.parameters + 2 * shape.trainable)
-    long_run = work.run_tokens / (UTILISATION * tokens_per_second * machine.devices) > COMPILE_REPAID_SECONDS
+    tokens_per_second = _peak_tokens_per_second(memory)
+    seconds = work.run_tokens / (UTILISATION * tokens_per_second * machine.devices)
+    long_run = seconds > (HOST_COMPILE_REPAID_SECONDS if card.is_host else CARD_COMPILE_REPAID_SECONDS)
     compiles = machine.can_compile and (long_run if settings.torch_compile is None else settings.torch_compile)
 
     full = min(max(int(FULL_SECONDS * tokens_per_second), FULL_TOKENS[0]), FULL_TOKENS[1])

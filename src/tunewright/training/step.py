@@ -133,8 +133,9 @@ class Stepper:
                 self.engine.backward(self.objective.sums(self.score(batch), self.zeros())[0] * 0, last)
             del ballast
 
-        self.within_memory(largest_micro_batch)
-        self.engine.discard()
+        if self.plan.tries_worst_batch:
+            self.within_memory(largest_micro_batch)
+            self.engine.discard()
 
     def within_memory(self, work: Callable[[], Result]) -> Result:
         """When memory runs out, say because another process took some, redoes `work` in smaller pieces."""

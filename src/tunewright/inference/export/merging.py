@@ -88,8 +88,10 @@ def _has_more_than(layers: Iterable[lora.Linear], model: PreTrainedModel, adapte
 
 @torch.no_grad()
 def _merged_weight(layer: lora.Linear) -> Tensor:
-    """In fp32."""
-    return layer.get_delta_weight("default").float().add_(layer.base_layer.weight)
+    """In fp32. The product accumulates onto the weight: PEFT's `get_delta_weight` takes three more passes."""
+    up, down = layer.lora_B["default"].weight.float(), layer.lora_A["default"].weight.float()
+    factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
+    return layer.base_layer.weight.to(torch.float32, copy=True).addmm_(*factors, alpha=layer.scaling["default"])
 
 
 def _rounded_by_chance(weight: Tensor, chance: torch.Generator) -> Tensor:
