@@ -68,12 +68,9 @@ def preparation(minutes: float, corpus: corpora.Corpus, rows: int) -> DataPrepar
     return DataPreparation(minutes=minutes, corpus=corpus, rows=rows, settings=workers, contenders=AS_WRITTEN)
 
 
-def memory(minutes: float, jobs: dict[str, dict], optional: tuple[str, ...] = (), **more: Any) -> PlannedMemory:
+def memory(minutes: float, jobs: dict[str, dict], **more: Any) -> PlannedMemory:
     contenders = {f"tunewright:{name}": changes for name, changes in jobs.items()}
-    left_out = tuple(f"tunewright:{name}" for name in optional)
-    return PlannedMemory(
-        minutes=minutes, steps=3, corpus=corpora.documents, contenders=contenders, optional=left_out, **more
-    )
+    return PlannedMemory(minutes=minutes, steps=3, corpus=corpora.documents, contenders=contenders, **more)
 
 
 PACKS = KEPT | PACKING | batch(4, 1)  # four rows of cutoff_len in a step
@@ -275,7 +272,7 @@ ROWS = {
             settings=batch(8, 1) | {"cutoff_len": 512},
         ),
         cpu=memory(
-            2,
+            5,
             {
                 "lora": {},
                 "lora-2k": context(2048),
@@ -290,10 +287,6 @@ ROWS = {
                 "full-replicated": FULL | {"sharding": "none"},
                 "full-zero3": FULL | {"sharding": "zero3"},
             },
-            optional=(
-                *("lora-fp32", "lora-0.5b", "qlora-0.5b", "freeze-0.5b"),
-                *("lora-gemma2", "full-gemma2", "full-replicated", "full-zero3"),
-            ),
             settings=batch(2, 1) | {"cutoff_len": 512},
         ),
     ),

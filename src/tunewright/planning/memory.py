@@ -235,5 +235,7 @@ class MemoryModel:
         if self.route is Route.STOCK:
             return tokens * widths.vocabulary * (2 * self._width + 3 * FP32)
         logits = min(tokens, head_rows(widths.vocabulary)) * widths.vocabulary * self._width
+        if self.card.is_host:  # the heap splits the last step's buffer among smaller tensors, and makes another
+            logits *= 2
         head = widths.vocabulary * widths.hidden * (FP32 + 2 * self._width) if self.shape.trains_head else 0
         return logits + head + 3 * tokens * self._stream_bytes
