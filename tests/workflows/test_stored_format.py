@@ -4,15 +4,18 @@ format_1/run is a run that was killed in its third step, as the first release wr
 """
 
 import json
+import random
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+import xxhash
 from safetensors import safe_open
 from safetensors.torch import load_file
 
 import tunewright
+from tunewright.hub import weights_fingerprint
 from tunewright.recipe import read_recipe
 from tunewright.training.run_folder.identity import what_is_learned
 from tunewright.training.run_folder.records import RunRecord, first_damage, read_stored
@@ -143,6 +146,13 @@ def test_a_run_of_the_first_release_resumes_with_its_weights_state_and_history(m
         torch.testing.assert_close(new[square], 0.999 * old[square] + 0.001 * gradient**2, rtol=1e-3, atol=1e-14)
         update = new[mean] / (1 - 0.9**3) / ((new[square] / (1 - 0.999**3)).sqrt() + 1e-8)
         torch.testing.assert_close(result[name], weight - 1e-2 * update)
+
+
+def test_a_fingerprint_of_weights_keeps_its_meaning(tmp_path):
+    content = random.Random(0).randbytes(128 * 10_000)
+    (tmp_path / "pytorch_model.bin").write_bytes(content)
+    blocks = b"".join(content[start : start + 4096] for start in range(0, len(content), 10_000))
+    assert weights_fingerprint(tmp_path, "weights") == xxhash.xxh3_64_hexdigest(blocks)
 
 
 def test_checksums_and_digests_keep_their_meaning(tmp_path):

@@ -103,7 +103,7 @@ def _record_for(folder: RunFolder, learns: dict[str, Any], overwrite: bool, cont
     if not found or not found.learns:
         if not overwrite:
             _require_no_weights(folder)
-    elif found.learns == learns:
+    elif not differences(found.learns, learns) and found.learns.get("continues") == learns.get("continues"):
         if not (found.finished and overwrite):
             return folder.record
     elif not continues_here:
