@@ -20,6 +20,11 @@ _FORMS = tuple(
 )
 
 
+def names_a_secret(key: str) -> bool:
+    """Ours, and those of the trackers and hubs that a recipe from elsewhere may name."""
+    return bool(re.search(rf"(?:{_NAMES})$", key))
+
+
 def without_credentials(text: str) -> str:
     """Finds them by their form, by the name before them, or as the value of a variable such as HF_TOKEN."""
     for name, value in os.environ.items():

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from tunewright.credentials import names_a_secret
 from tunewright.errors import RecipeError
 from tunewright.recipe import FIELDS, read_recipe
 from tunewright.recipe.catalogue import RENAMED
@@ -17,12 +18,10 @@ from tunewright.ui.runs import Workspace, is_inside
 
 OTHER = "other_keys"  # the field for `key=value` lines
 Form = Mapping[str, Any]
-# Ours, and those of the trackers and hubs that a recipe from elsewhere may name.
-_SECRET_ENDINGS = ("_token", "api_key", "secret", "password", "webhook_url")
 
 
 def is_secret(key: str) -> bool:
-    return _today(key).endswith(_SECRET_ENDINGS)
+    return names_a_secret(_today(key))
 
 
 def as_text(value: Any) -> str:
