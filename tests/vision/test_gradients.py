@@ -128,7 +128,8 @@ def test_a_towers_attention_in_bf16_is_as_close_to_fp32_as_torchs(masked):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
     tower = sizes | {"image_size": 96, "patch_size": 4, "initializer_range": 0.15}
-    config = Idefics3Config(text_config=tiny.SIZES, vision_config=tower, pad_token_id=0, image_token_id=3)
+    text = dict(tiny.SIZES)  # the config writes into it
+    config = Idefics3Config(text_config=text, vision_config=tower, pad_token_id=0, image_token_id=3)
     model = AutoModelForImageTextToText.from_config(config)
     for name, parameter in model.named_parameters():
         if "k_proj.bias" in name:
