@@ -20,8 +20,8 @@ STARVED_TOKENS = 256
 # Each micro-batch of a sharded model moves its weights between devices, which only a large one hides.
 STARVED_SHARDED_TOKENS = 8192
 UTILISATION = 0.5
-# Compiling takes about twenty seconds. It saves a card a tenth of a step or more, and a CPU a fiftieth.
-CARD_COMPILE_REPAID_SECONDS, HOST_COMPILE_REPAID_SECONDS = 200, 1000
+# Compiling takes about twenty seconds. It saves a card a tenth of a step or more, and a CPU a fifteenth.
+CARD_COMPILE_REPAID_SECONDS, HOST_COMPILE_REPAID_SECONDS = 200, 300
 SLOW_TRIAL_SECONDS = 10
 
 
