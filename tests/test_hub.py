@@ -207,7 +207,7 @@ def test_a_cache_without_weights_does_not_pass_for_a_whole_one(hub):
     hub.requests.clear()
     small, whole = hub.ask(*calls, HF_HUB_OFFLINE="1")
     assert (small, hub.requests) == (folder, [])
-    assert whole.startswith("model_name_or_path: team/model is not all in the cache")
+    assert whole.startswith("model_name_or_path: team/model is neither a folder nor all in the cache.")
     hub.stalled = True
     hub.released.set()  # so that it hangs up at once
     small, whole = hub.ask(*calls)

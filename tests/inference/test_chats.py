@@ -86,6 +86,25 @@ def test_the_space_that_a_template_teaches_is_not_part_of_the_answer(tmp_path):
     assert replayed(chats_for(tmp_path, "vicuna"), assistant("one two"), None).text == "one two"
 
 
+def test_a_wrong_option_or_conversation_is_named(taught):
+    model = tunewright.load(taught)
+    wrong = {
+        "max_tokens": 0,
+        "temperature": -1,
+        "top_p": 7,
+        "repetition_penalty": 0,
+        "stop": "end",
+        "max_new_tokens": 3,
+    }
+    for name, value in wrong.items():
+        with pytest.raises(tunewright.RecipeError, match=f"^{name}: "):
+            model.chat("Count.", **{name: value})
+    with pytest.raises(tunewright.DataError, match="not a list of messages"):
+        model.chat(user("Count."))
+    with pytest.raises(tunewright.DataError, match="a list of conversations"):
+        model.chat_all("Count.")
+
+
 def test_a_loaded_run_says_what_it_was_taught(taught):
     model = tunewright.load(taught, do_sample=False)
     assert [reply.text for reply in model.chat_all(["Count.", "More."])] == ["one, two, three", "of what?"]

@@ -8,7 +8,6 @@ import re
 import shutil
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
@@ -17,7 +16,6 @@ import tunewright
 from tests import oracle, tiny
 from tests.workflows.mishaps import Killed, StopAt, killed_at
 from tunewright.recipe import read_recipe
-from tunewright.training.run_folder.identity import differences, what_is_learned
 from tunewright.training.run_folder.records import Manifest, RunRecord, read_stored
 from tunewright.workflows.train import train
 
@@ -202,38 +200,6 @@ def test_an_unfinished_run_is_not_resumed_on_other_data_or_settings(recipe, conv
     assert files(recipe["output_dir"]) == before
     killed_at(1, recipe)
     assert re.search("unfinished run .* is a different one .other data", caplog.text)
-
-
-@pytest.mark.parametrize(("key", "method"), [("model_name_or_path", "freeze"), ("adapter_name_or_path", "lora")])
-def test_a_run_starts_over_when_the_stage_before_it_was_trained_again(key, method, recipe, unbroken, tmp_path):
-    first = recipe | {"output_dir": tmp_path / "first", "finetuning_type": method, "max_steps": 1}
-    recipe[key] = start = tunewright.train(first).output_dir
-    killed_at(3, recipe)
-    tunewright.train(first, seed=1)
-    with pytest.raises(tunewright.RecipeError, match=re.escape(f"different run ({start} held other weights)")):
-        tunewright.train(recipe, overwrite_output_dir=False)
-    tunewright.train(recipe)
-    assert_same_run(recipe["output_dir"], unbroken())
-
-
-def test_another_reference_model_under_the_same_path_makes_another_run(model_folder, tmp_path):
-    reference = shutil.copytree(model_folder(), tmp_path / "reference")
-    recipe = read_recipe({"model_name_or_path": model_folder(), "stage": "dpo", "ref_model": reference})
-    order = SimpleNamespace(samples_per_step=2, steps=3)
-    before = what_is_learned(recipe, "digest", order)
-    shutil.copy(model_folder("qwen2") / "model.safetensors", reference)
-    assert differences(before, what_is_learned(recipe, "digest", order)) == f"{reference} held other weights"
-
-
-def test_a_run_resumes_on_a_fresh_copy_of_its_starting_weights(recipe, tmp_path):
-    original = recipe["model_name_or_path"]
-    recipe["model_name_or_path"] = shutil.copytree(original, tmp_path / "model")
-    killed_at(3, recipe)
-    shutil.rmtree(tmp_path / "model")
-    shutil.copytree(original, tmp_path / "model", copy_function=shutil.copyfile)
-    before = files(Path(recipe["output_dir"], "checkpoint-2"))
-    tunewright.train(recipe, overwrite_output_dir=False)
-    assert files(Path(recipe["output_dir"], "checkpoint-2")) == before
 
 
 def test_without_overwrite_nothing_is_touched(recipe):

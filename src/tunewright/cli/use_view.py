@@ -53,5 +53,6 @@ def show_metrics(console: Console, metrics: Mapping[str, float]) -> None:
 
 def show_export(console: Console, result: "ExportResult") -> None:
     effect = f"; the adapter moves them by {result.effect:.2%}" if result.effect else ""
-    console.print(f"Checked: the merged model's logits are within {result.drift:.2%} of the tuned model's{effect}.")
+    checked = "Checked before conversion" if any(file.endswith(".gguf") for file in result.files) else "Checked"
+    console.print(f"{checked}: the merged model's logits are within {result.drift:.2%} of the tuned model's{effect}.")
     console.print(f"Exported to {result.export_dir}", style="green")

@@ -92,7 +92,8 @@ class DatasetReport(BaseModel):
                 raise DataError(
                     f"{tally.dropped:,} of {counted(read, 'row')} in {file} cannot be trained on, over a tenth:"
                     + "".join(f"\n  {line}" for line in tally.drop_lines(file)[:4]),
-                    "Correct or remove those rows. Fields with other names go under `columns` in dataset_info.json.",
+                    "Change the setting that is named above, if one is, or else correct or remove those rows. "
+                    "Fields with other names go under `columns` in dataset_info.json.",
                 )
         if not self.total("kept"):
             raise DataError(f"{', '.join(self.files)} holds no rows, so there is nothing to learn.")

@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
-import xxhash
 from safetensors import SafetensorError, safe_open
 
 Need = Literal["tokenizer", "weights", "adapter"]
@@ -22,24 +21,11 @@ _SMALL_FILES = (
 _MODEL_FORMATS = (("model*.safetensors", "model.safetensors.index.json"), ("pytorch_model*.bin", "*.bin.index.json"))
 _ADAPTER_FORMATS = (("adapter_model.safetensors",), ("adapter_model.bin",))
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32)[.-]")  # the same weights again, as in model.fp16.safetensors
-_SAMPLES, _SAMPLE_BYTES = 128, 4096  # stored runs depend on these
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The files of a model's weights, in the format that transformers would read."""
     return [folder / file for file in _stored_weights(folder, "weights")]
-
-
-def weights_fingerprint(folder: Path, need: Need) -> str:
-    """Of blocks spread over each file, as reading a 7B model whole takes minutes on a network disk."""
-    digest = xxhash.xxh3_64()
-    for name in sorted(_stored_weights(folder, need)):
-        size = (folder / name).stat().st_size
-        with (folder / name).open("rb", buffering=0) as file:
-            for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                file.seek(start)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 def needed(files: list[str], need: Need, with_code: bool) -> list[str]:

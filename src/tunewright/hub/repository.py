@@ -106,7 +106,9 @@ class Repository(ABC):
                 f"cache_dir: cannot store {self.name}: {error.strerror}.", "Set it to a writable folder with room."
             )
         if kind == "OfflineModeIsEnabled":
-            return RecipeError(f"{subject} is not all in the cache.", "Unset HF_HUB_OFFLINE, or give a local folder.")
+            return RecipeError(
+                f"{subject} is neither a folder nor all in the cache.", "Check the path, or unset HF_HUB_OFFLINE."
+            )
         return RecipeError(
             f"{subject} is neither a folder nor all in the cache, and {self.hub} cannot be reached ({status or kind}).",
             f"Check the network, {self.elsewhere}, or give a local folder.",

@@ -1,7 +1,6 @@
 """A tuned model, loaded and ready to answer."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from tunewright.data.conversation import Conversation
 from tunewright.devices import DTYPES, Device
-from tunewright.errors import RecipeError
+from tunewright.errors import DataError, RecipeError
 from tunewright.inference.chat.chats import Chats, read_conversation
 from tunewright.inference.chat.replies import Reply, ReplyReader
 from tunewright.inference.chat.tool_calls import Tool
@@ -66,6 +65,8 @@ class TunedModel:
         self, conversations: Sequence[Messages | str], tools: Sequence[Tool] | None = None, **options: Any
     ) -> list[Reply]:
         """The replies in order, generated as one batch."""
+        if isinstance(conversations, str):
+            raise DataError("chat_all takes a list of conversations.", "Give one alone to `chat`.")
         asked = [_conversation(messages, tools) for messages in conversations]
         replies = {number: reader.reply for number, reader, _ in self._answers(asked, options) if reader.reply}
         return [replies[number] for number in range(len(asked))]
@@ -81,7 +82,7 @@ class TunedModel:
     def _answers(
         self, asked: Sequence[Conversation | str], options: Mapping[str, Any]
     ) -> Iterator[tuple[int, ReplyReader, str]]:
-        sampling, readers = replace(self.sampling, **options), {}
+        sampling, readers = self.sampling.with_options(options), {}
         for number, row in self.engine.run(self.chats.request(each, sampling) for each in asked):
             if number not in readers:
                 readers[number] = self.chats.reader(row, getattr(asked[number], "tools", None))

@@ -38,7 +38,7 @@ def split_command_line(argv: Sequence[str]) -> CommandLine:
         elif file is None and (word.lower().endswith(_SUFFIXES) or os.path.exists(word)):  # noqa: PTH110
             file = Path(word)
         elif file is None and not values:
-            raise RecipeError(f"{word} is not a recipe file.", _FORMS)
+            raise RecipeError(f"{word} is no file or folder here.", _FORMS)
         else:
             after = values[-1][0] if values else file
             raise RecipeError(f"The word after {after} belongs to no key; quote a value that holds spaces.", _FORMS)

@@ -34,6 +34,8 @@ def uncut(settings: EncodingSettings) -> EncodingSettings:
 def read_conversation(messages: Sequence[Mapping[str, Any]], tools: Sequence[Tool] | None = None) -> Conversation:
     """From OpenAI's format, by the reader of training data. No file is opened yet."""
     try:
+        if not all(isinstance(message, Mapping) for message in messages):
+            raise UnusableRow("it is not a list of messages, each with a role and content")
         turns = TurnReader({}).read([dict(message) for message in messages])
         if not turns or turns[-1]["role"] not in ("user", "tool"):
             raise UnusableRow("no last message from the user or a tool, which is what the model answers")

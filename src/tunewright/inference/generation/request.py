@@ -3,9 +3,12 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
 
+import pydantic
+
+from tunewright.errors import RecipeError
 from tunewright.recipe import GenerationSettings
 
 Decode = Callable[[list[int], bool], str]  # (tokens, whether to skip special ones)
@@ -13,13 +16,13 @@ FinishReason = Literal["stop", "length"]
 _CONTEXT_TOKENS = 4  # enough for a decoder to place spaces
 
 
-@dataclass(frozen=True)
+@pydantic.dataclasses.dataclass(frozen=True, config=pydantic.ConfigDict(extra="forbid", allow_inf_nan=False))
 class Sampling:
-    max_tokens: int = 1024
-    temperature: float = 0.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0
-    repetition_penalty: float = 1.0
+    max_tokens: pydantic.PositiveInt = 1024
+    temperature: pydantic.NonNegativeFloat = 0.0  # 0 is greedy
+    top_p: Annotated[float, pydantic.Field(ge=0, le=1)] = 1.0
+    top_k: pydantic.NonNegativeInt = 0
+    repetition_penalty: pydantic.PositiveFloat = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: int | None = None
@@ -37,6 +40,15 @@ class Sampling:
             repetition_penalty=settings.repetition_penalty,
             skip_special_tokens=settings.skip_special_tokens,
         )
+
+    def with_options(self, options: Mapping[str, Any]) -> "Sampling":
+        try:
+            return replace(self, **options)
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            raise RecipeError(
+                f"{fault['loc'][0]}: {fault['msg']}.", f"The options are {', '.join(vars(self))}."
+            ) from None
 
 
 @dataclass(frozen=True)
