@@ -12,13 +12,13 @@ from types import SimpleNamespace
 import torch
 import xxhash
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import tunewright
-from tunewright.hub import weights_fingerprint
 from tunewright.recipe import read_recipe
 from tunewright.training.run_folder.identity import what_is_learned
 from tunewright.training.run_folder.records import RunRecord, first_damage, read_stored
+from tunewright.training.run_folder.starting_weights import fingerprint
 
 STORED = Path(__file__).parent / "format_1"
 
@@ -149,10 +149,19 @@ def test_a_run_of_the_first_release_resumes_with_its_weights_state_and_history(m
 
 
 def test_a_fingerprint_of_weights_keeps_its_meaning(tmp_path):
-    content = random.Random(0).randbytes(128 * 10_000)
-    (tmp_path / "pytorch_model.bin").write_bytes(content)
-    blocks = b"".join(content[start : start + 4096] for start in range(0, len(content), 10_000))
-    assert weights_fingerprint(tmp_path, "weights") == xxhash.xxh3_64_hexdigest(blocks)
+    def expected(blocks):
+        digests = {name: xxhash.xxh3_64_hexdigest(blocks[name][:4096]) for name in sorted(blocks)}
+        return xxhash.xxh3_64_hexdigest(json.dumps(digests).encode())
+
+    tensors = {"large": torch.randn(3000), "a.small": torch.randn(5)}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    stored = {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
+    assert fingerprint([tmp_path / "model.safetensors"]) == expected(stored)
+
+    content = random.Random(0).randbytes(512 * 5000)
+    (tmp_path / "m.bin").write_bytes(content)
+    pieces = {f"m.bin:{start}": content[start : start + 5000] for start in range(0, len(content), 5000)}
+    assert fingerprint([tmp_path / "m.bin"]) == expected(pieces)
 
 
 def test_checksums_and_digests_keep_their_meaning(tmp_path):

@@ -23,9 +23,9 @@ _ADAPTER_FORMATS = (("adapter_model.safetensors",), ("adapter_model.bin",))
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32)[.-]")  # the same weights again, as in model.fp16.safetensors
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The files of a model's weights, in the format that transformers would read."""
-    return [folder / file for file in _stored_weights(folder, "weights")]
+def weight_files(folder: Path, need: Need = "weights") -> list[Path]:
+    """The files of a model's or an adapter's weights, in the format that the library would read."""
+    return [folder / file for file in _stored_weights(folder, need)]
 
 
 def needed(files: list[str], need: Need, with_code: bool) -> list[str]:

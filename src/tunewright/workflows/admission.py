@@ -8,12 +8,14 @@ from tunewright.errors import DeviceError
 from tunewright.hardware.variables import set_torch_variables
 from tunewright.hub import look_ahead
 from tunewright.recipe import Recipe
+from tunewright.workflows.lineage import require_own_base
 
 logger = logging.getLogger(__name__)
 
 
 def admit(recipe: Recipe) -> Recipe:
     recipe.check_trainable()
+    require_own_base(recipe)
     set_torch_variables()
     if fault := outdated_torch(version("torch"), language(None)):
         raise DeviceError(fault.cause, fault.remedy)

@@ -14,6 +14,7 @@ from tunewright.training.references import References
 from tunewright.training.run_folder import add_results
 from tunewright.workflows.blueprint import working_device
 from tunewright.workflows.job import Job, untrained
+from tunewright.workflows.lineage import require_unreplaced, run_behind
 from tunewright.workflows.tuned_recipe import before_tuning
 
 _COMPUTE_KEYS = {"precision", "bf16", "fp16", "use_cpu", "micro_batch_tokens"}  # the others are about gradients
@@ -36,18 +37,22 @@ def evaluate(recipe: Recipe) -> dict[str, float]:
     plan = job.plan(data, order, Observer())
     if job.objective.needs_reference:
         due = references.due((each, windows_over(each, 1)) for each in data.evaluation.values())
-        job.score_apart(frozen if recipe.preference.ref_model else _start_of(frozen), references, due, data, order)
+        job.score_apart(_reference_of(frozen), references, due, data, order)
     metrics = evaluate_sets(job.stepper(plan, 1, None), references.attached(data).evaluation, accuracy=True)
     if recipe.output.output_dir:
         add_results(recipe.output.output_dir, "eval", metrics)
     return metrics
 
 
-def _start_of(recipe: Recipe) -> Recipe:
-    try:
-        return before_tuning(recipe)
-    except RecipeError as error:
+def _reference_of(recipe: Recipe) -> Recipe:
+    run, given = run_behind(recipe), recipe.preference
+    if given.ref_model:
+        if run:
+            require_unreplaced(run, [given.ref_model, *given.ref_model_adapters])
+        return recipe
+    if not (run or recipe.tuning.adapter_name_or_path):
         raise RecipeError(
             f"stage: {recipe.encoding.stage} compares with a reference, and no run's record says which.",
             "Give the run's folder, or set ref_model.",
-        ) from error
+        )
+    return before_tuning(recipe)

@@ -16,6 +16,7 @@ from tunewright.training.order import Order
 from tunewright.training.references import Due, References
 from tunewright.training.run_folder import LOCK, History, RunFolder
 from tunewright.training.run_folder.checkpoint import Checkpoint
+from tunewright.training.run_folder.identity import differences
 from tunewright.training.run_folder.resuming import find_run
 from tunewright.training.run_folder.writer import RunWriter, check_disk
 from tunewright.training.step import Stepper
@@ -37,7 +38,7 @@ class TrainingJob(Job):
 
         with self._holding(folder, order, plan, origin):
             # A checkpoint of other settings may have had another reference.
-            same_run = origin and origin.manifest.learns == folder.record.learns
+            same_run = origin and not differences(origin.manifest.learns, folder.record.learns)
             references = References.load(origin.path) if origin and same_run else References()
             due = self._due(references, order, history.step)
             if due and (origin or recipe.preference.ref_model):  # the model that trains is not the reference

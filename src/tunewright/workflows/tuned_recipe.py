@@ -17,6 +17,15 @@ from tunewright.recipe.catalogue import RENAMED
 from tunewright.recipe.draft import spelling
 from tunewright.recipe.flags import split_command_line
 from tunewright.training.run_folder import RECORD, SAVED_RECIPE, RunRecord, read_stored, require_undamaged, step_in
+from tunewright.training.run_folder.starting_weights import names_in
+from tunewright.workflows.lineage import (
+    adapters_beneath,
+    require_own_base,
+    require_unreplaced,
+    run_behind,
+    run_of,
+    saved_recipe,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +68,7 @@ def read_tuned_recipe(source: Source | Recipe | list[str], /, **overrides: Any) 
         raise RecipeError("\n".join(refused), "Remove or change each setting named.")
     for name in recipe.model.model_name_or_path, *recipe.tuning.adapter_name_or_path:
         require_undamaged(Path(name))
+    require_own_base(recipe)
     if recipe.data.eval_dataset:  # the training data matters only to a share that is held out from it
         recipe = _with(recipe, dataset=(), interleave_probs=())
     return _with(recipe, do_train=False, resume_from_checkpoint=None)
@@ -66,9 +76,10 @@ def read_tuned_recipe(source: Source | Recipe | list[str], /, **overrides: Any) 
 
 def before_tuning(recipe: Recipe) -> Recipe:
     """The tuned recipe, but naming the model that its training began with."""
-    folder = _record_of(recipe)
+    folder = run_behind(recipe)
     if folder:
-        trained = _saved_recipe(folder)
+        trained = saved_recipe(folder)
+        require_unreplaced(folder, [trained.model.model_name_or_path, *trained.tuning.adapter_name_or_path])
         if recipe.tuning.adapter_name_or_path:
             return _with(recipe, adapter_name_or_path=trained.tuning.adapter_name_or_path)
         return recipe.model_copy(update={"model": _with(trained, **_secrets(recipe)).model, "tuning": trained.tuning})
@@ -91,7 +102,7 @@ def _is_for_training(recipe: Recipe) -> bool:
     folder = recipe.output.output_dir
     if folder is None or recipe.output.do_train:
         return bool(folder and recipe.data.dataset)
-    if recipe.tuning.adapter_name_or_path or _run_of(folder) != folder:
+    if recipe.tuning.adapter_name_or_path or run_of(folder) != folder:
         return False
     return read_recipe(folder / SAVED_RECIPE).model.model_name_or_path == recipe.model.model_name_or_path
 
@@ -103,7 +114,7 @@ def _from_settings(given: Recipe, overrides: Collection[str]) -> Recipe:
 
 
 def _from_folder(folder: Path, overrides: dict[str, Any]) -> Recipe:
-    if run := _run_of(folder):
+    if run := run_of(folder):
         saved = run / SAVED_RECIPE
         if "dataset" in overrides and "val_size" not in overrides:  # a finished run has no use for training data
             overrides = {"eval_dataset": overrides.pop("dataset"), "val_size": None} | overrides
@@ -128,11 +139,11 @@ def _base_of(adapter: Path) -> str | None:
 
 def _tuned_in(folder: Path, given: Recipe, overrides: Collection[str]) -> Recipe:
     """`given`, with the model that was saved in `folder` and with all else that its training fixed."""
-    run = _run_of(folder)
-    trained = _saved_recipe(run) if run else given
+    run = run_of(folder)
+    trained = saved_recipe(run) if run else given
     adapts = trained.tuning.finetuning_type == "lora"
     key = "adapter_name_or_path" if adapts else "model_name_or_path"
-    if key in overrides and given.resolved()[key] != trained.resolved()[key]:
+    if key in overrides and names_in(given.resolved(), key) != names_in(trained.resolved(), key):
         return given
     record = read_stored(folder / RECORD, RunRecord)
     has_weights = (folder / ("adapter_config.json" if adapts else "config.json")).is_file()
@@ -156,9 +167,7 @@ def _tuned_in(folder: Path, given: Recipe, overrides: Collection[str]) -> Recipe
         recipe = _with(recipe, template=str(folder / SAVED_TEMPLATE))  # the user's file may have changed since
     if not adapts:  # the saved config and weights already have all that these asked for
         return _with(recipe, model_name_or_path=str(folder), train_from_scratch=False, rope_scaling="none")
-    earlier = recipe.tuning.adapter_name_or_path
-    merged = earlier if recipe.tuning.create_new_adapter else earlier[:-1]
-    return _with(recipe, adapter_name_or_path=(*merged, str(folder)), create_new_adapter=False)
+    return _with(recipe, adapter_name_or_path=(*adapters_beneath(recipe), str(folder)), create_new_adapter=False)
 
 
 def _as_its_adapter_was_trained(recipe: Recipe) -> Recipe:
@@ -166,8 +175,8 @@ def _as_its_adapter_was_trained(recipe: Recipe) -> Recipe:
     adapters = recipe.tuning.adapter_name_or_path
     if not adapters:
         return recipe
-    if run := _record_of(recipe):
-        trained = _saved_recipe(run)
+    if run := run_behind(recipe):
+        trained = saved_recipe(run)
         values = {key: getattr(trained.model, key) for key in _BASE_KEYS if key not in recipe.model.model_fields_set}
         unset = trained.encoding.model_fields_set - recipe.encoding.model_fields_set - {"template"}
         recipe = _with(recipe, **values, **{key: getattr(trained.encoding, key) for key in unset})
@@ -183,23 +192,6 @@ def _scoring_its_data(recipe: Recipe) -> Recipe:
     """Where nothing is trained or held out, `dataset` can only be meant for evaluation."""
     data = recipe.data
     return recipe if data.eval_dataset or data.val_size else _with(recipe, eval_dataset=data.dataset)
-
-
-def _record_of(recipe: Recipe) -> Path | None:
-    """The folder of the run that made the recipe's model."""
-    return _run_of(Path((recipe.model.model_name_or_path, *recipe.tuning.adapter_name_or_path)[-1]))
-
-
-def _run_of(folder: Path) -> Path | None:
-    places = [folder, folder.resolve().parent] if folder.resolve().name.startswith("checkpoint-") else [folder]
-    return next((place for place in places if (place / SAVED_RECIPE).is_file() and (place / RECORD).is_file()), None)
-
-
-def _saved_recipe(run: Path) -> Recipe:
-    recipe, record = read_recipe(run / SAVED_RECIPE), read_stored(run / RECORD, RunRecord)
-    # The recipe's path may be relative to where training ran; the record's is absolute.
-    base = record.learns.get("model_name_or_path", "") if record else ""
-    return _with(recipe, model_name_or_path=base) if Path(base).is_absolute() and Path(base).is_dir() else recipe
 
 
 def _secrets(recipe: Recipe) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """What a run leaves in its output folder, and how it goes on from there.
 
-    records     the stored format: run.json, checkpoint.json and the history
-    folder      whose files are whose, the lock, and changes that survive a kill
-    checkpoint  finding one that is whole
-    identity    what makes two runs the same
-    resuming    the run that a recipe finds in its folder
-    logs        what is written as the run goes
-    results     what is written at its end
-    writer      when each of them is written
+    records           the stored format: run.json, checkpoint.json and the history
+    folder            whose files are whose, the lock, and changes that survive a kill
+    checkpoint        finding one that is whole
+    starting_weights  the models and adapters that it begins with
+    identity          what makes two runs the same
+    resuming          the run that a recipe finds in its folder
+    logs              what is written as the run goes
+    results           what is written at its end
+    writer            when each of them is written
 
 The names exported here need no torch.
 """

@@ -105,7 +105,7 @@ def _record_for(folder: RunFolder, learns: dict[str, Any], overwrite: bool, cont
             _require_no_weights(folder)
     elif not differences(found.learns, learns) and found.learns.get("continues") == learns.get("continues"):
         if not (found.finished and overwrite):
-            return folder.record
+            return folder.record.model_copy(update={"learns": found.learns | learns})  # its weights may have moved
     elif not continues_here:
         changed = differences(found.learns, learns) or "it began at another checkpoint"
         if not overwrite:
