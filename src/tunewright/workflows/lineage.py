@@ -65,8 +65,7 @@ def require_unreplaced(run: Path, names: Iterable[str]) -> None:
     used, learns, trained = set(map(whole_path, names)), _learns(run), saved_recipe(run).resolved()
     for key in START_KEYS:
         for start, name in zip(recorded(learns, key), names_in(trained, key), strict=False):
-            now = found(name, key)
-            if name in used and now.fingerprint and start.fingerprint and not start.matches(now):
+            if name in used and start.fingerprint and found(name, key).fingerprint not in (None, start.fingerprint):
                 raise RecipeError(
                     f"{key}: {name} holds other weights than when {run} was trained with it.",
                     f"Restore them, or train {run} again. To use the new ones on purpose, give them another path.",
@@ -81,4 +80,6 @@ def _learns(run: Path) -> dict[str, Any]:
 def _place_of(start: Start, written: str, key: str) -> str:
     """The record's path is whole. The recipe's may be relative, and so still holds once a project has moved."""
     here = [name for name in (start.name, written) if Path(name).is_absolute() and Path(name).is_dir()]
-    return next((name for name in here if start.matches(found(name, key))), here[0] if here else written)
+    if len(set(here)) < 2:  # with no choice to make, no weights are read
+        return here[0] if here else written
+    return next((name for name in here if start.matches(found(name, key))), start.name)
