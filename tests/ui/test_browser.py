@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -39,8 +40,23 @@ def card(tmp_path):
     return {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
+@contextmanager
+def held_up(page):
+    """What the page asks of the server does not arrive until the block ends."""
+    waiting, is_open = [], False
+    page.route("**/queue/join*", lambda request: request.continue_() if is_open else waiting.append(request))
+    yield
+    is_open = True
+    for request in waiting:
+        request.continue_()
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
 def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
+    button(page, name).click()
 
 
 def go(page, name):
@@ -122,8 +138,8 @@ def test_from_a_data_file_to_an_exported_model(page, webui, card, model_folder, 
         assert predicted["predict"] != predicted["base_predict"]
 
         go(page, "Chat")
-        expect(field(page, "model", "chat")).to_have_value("first")
         press(page, "Load")
+        expect(field(page, "model", "chat")).to_have_value("first")
         expect(page.locator("#transcript")).to_contain_text("Ready.")
         field(page, "temperature", "chat").fill("0")
         field(page, "max_new_tokens", "chat").fill("16")
@@ -200,3 +216,25 @@ def test_runs_from_a_terminal_are_followed_and_compared(page, webui):
         expect(page.locator("#runs td b")).to_have_text(["qwen/lora/long", "short"])
         expect(page.locator("#comparison [data-metric=loss] polyline")).to_have_count(2)
         expect(page.locator("#comparison tr").last).to_have_text("lora_rank816")
+
+
+def test_on_a_slow_link_no_press_is_lost(page, webui):
+    run = write_run(Path("saves/first"))
+    with webui() as (url, _):
+        page.goto(url)
+        with held_up(page):
+            for tab, action in ("Export", "Export the model"), ("Evaluate", "Predict and score"), ("Chat", "Load"):
+                go(page, tab)
+                expect(button(page, action)).to_be_disabled()  # it has no run to act on yet
+            go(page, "Training")
+        expect(page.locator("#curves")).to_contain_text("loss")
+        with (run / "trainer_log.jsonl").open("a") as log:
+            log.write(line(1_000, 1_000, **{"rewards/margins": 0.5}))
+        expect(page.locator("#curves")).to_contain_text("rewards/margins")
+
+        go(page, "Doctor")
+        with held_up(page):
+            for text in "All is well.", f"RuntimeError: {NO_OPERATOR}":
+                field(page, "log", "pasted").fill(text)
+                press(page, "Explain")
+        expect(page.locator("#diagnosis")).to_contain_text("NLLLoss")

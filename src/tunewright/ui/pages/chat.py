@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from tunewright.errors import DataError, TunewrightError
 from tunewright.recipe import read_recipe
 from tunewright.ui import form
-from tunewright.ui.pages.parts import Site, button, consuming, on, view
+from tunewright.ui.pages.parts import Site, button, consuming, on, once, view
 
 SAMPLING = {"temperature": "temperature", "top_p": "top_p", "max_new_tokens": "max_tokens"}  # and the API's names
 IMAGE_SIDE, THUMBNAIL_SIDE = 2048, 240
@@ -59,10 +59,8 @@ def chat_page(site: Site) -> None:
                 True, label=t("Compare with the base model"), info=t("Takes twice the memory."), elem_classes="setting"
             )
             with gr.Row():
-                load, unload = (
-                    gr.Button(t("Load"), variant="primary", min_width=80),
-                    gr.Button(t("Unload"), min_width=80),
-                )
+                load = gr.Button(t("Load"), variant="primary", min_width=80, interactive=False)  # until `opened`
+                unload = gr.Button(t("Unload"), min_width=80)
             system = gr.Textbox(label=t("System text"), lines=2)
             sampling = [site.setting(key, page="chat") for key in SAMPLING]
         with gr.Column():
@@ -79,7 +77,8 @@ def chat_page(site: Site) -> None:
 
     def opened(name: str | None, turns: list[Turn]) -> tuple[Any, ...]:
         names = [model for run in workspace.runs() for model in run.models]
-        return gr.Dropdown(names, value=name or models.name or next(iter(names), None)), *drawn(turns)
+        offered = gr.Dropdown(names, value=name or models.name or next(iter(names), None))
+        return offered, gr.update(interactive=True), *drawn(turns)
 
     def load_models(name: str | None, compare: bool) -> Iterator[tuple[Any, ...]]:
         if not name:
@@ -126,9 +125,9 @@ def chat_page(site: Site) -> None:
         except TunewrightError as error:
             yield text, *drawn([*turns[:-1], Turn()], t.refusal(error) + t.marks(str(error), "chat"))
 
-    on(tab.select, opened, [chosen, history], [chosen, *page])
-    on(load.click, load_models, [chosen, with_base], page)
+    on(tab.select, opened, [chosen, history], [chosen, load, *page])
+    once(load.click, load_models, [chosen, with_base], page)
     on(attach.upload, consuming(add_image), [attach, history], page)
-    asking = on([question.submit, send.click], ask, [question, system, history, *sampling], [question, *page])
+    asking = once([question.submit, send.click], ask, [question, system, history, *sampling], [question, *page])
     on(unload.click, unload_models, None, page, cancels=asking)
     on(clear.click, lambda: drawn([Turn()]), None, page, cancels=asking)

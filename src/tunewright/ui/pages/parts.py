@@ -40,9 +40,14 @@ TITLES = {
 }
 REFRESH_SECONDS = 1
 FOLLOWED_LOGS = 32
-# Handlers show their own progress, are no API, and do not hold up the same thing in another window.
-HANDLING: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private", "concurrency_limit": None}
+HANDLING: dict[str, Any] = {
+    "show_progress": "hidden",  # handlers show their own
+    "api_visibility": "private",
+    "concurrency_limit": None,  # one window does not hold up another
+    "trigger_mode": "always_last",  # or an event is dropped while its handler is busy, and an older answer stays
+}
 on = partial(gr.on, **HANDLING)
+once = partial(on, trigger_mode="once")  # for what a double click must not do twice
 view = partial(gr.HTML, apply_default_css=False, js_on_load=None, elem_classes="view")
 button = partial(gr.Button, scale=0, min_width=120)
 
@@ -118,7 +123,7 @@ class Site:
 
         on(self.tabs.select, switch, None, timer)
         triggers = [timer.tick, tab.select, *(each.change for each in inputs)]
-        on(triggers, redraw, [shown, *inputs], [shown, *outputs], trigger_mode="always_last")
+        on(triggers, redraw, [shown, *inputs], [shown, *outputs])
         return timer
 
 

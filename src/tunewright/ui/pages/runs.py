@@ -36,4 +36,4 @@ def runs_page(site: Site) -> None:
         return t.show.charts(charts) + t.show.differences(known, differing)
 
     on(tab.select, list_runs, chosen, [table, chosen])
-    on([tab.select, chosen.change], compare, chosen, comparison, trigger_mode="always_last")
+    on([tab.select, chosen.change], compare, chosen, comparison)

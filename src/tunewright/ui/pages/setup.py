@@ -15,7 +15,7 @@ from tunewright.recipe import SECRET_KEYS, SECTIONS, read_recipe
 from tunewright.recipe.documents import read_document, write_yaml
 from tunewright.ui import form
 from tunewright.ui.jobs import Child
-from tunewright.ui.pages.parts import HANDLING, Site, consuming, on, view
+from tunewright.ui.pages.parts import HANDLING, Site, consuming, on, once, view
 from tunewright.ui.pages.training import TrainingPage
 
 IN_VIEW = (
@@ -42,7 +42,7 @@ class SetupPage:
                 self._result_side()
         self.inputs, self.notices = set(self.fields.values()), [self.marks, self.notice]
         edits = [each.change for each in self.fields.values()]
-        on(edits, self._review, self.inputs, [self.marks, self.command], trigger_mode="always_last")
+        on(edits, self._review, self.inputs, [self.marks, self.command])
         on(site.blocks.load, self._offers, None, [self.fields["model_name_or_path"], self.fields["dataset"]])
 
     def _recipe_side(self) -> None:
@@ -120,7 +120,7 @@ class SetupPage:
             filled = self._fill(self.workspace.run(name).recipe_file, "output_dir")
             return filled | {self.site.tabs: gr.Tabs(selected="setup")}
 
-        on(self.start.click, start, self.inputs, [*self.notices, *training.openers], concurrency_limit=1)
+        once(self.start.click, start, self.inputs, [*self.notices, *training.openers], concurrency_limit=1)
         on(training.edit.click, edit, training.chosen, [*everything, self.site.tabs])
 
     def _given(self, values: Values) -> dict[str, Any]:

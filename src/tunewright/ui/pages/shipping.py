@@ -76,7 +76,8 @@ def _command_page(
         with gr.Column(elem_classes="card"):
             chosen = gr.Dropdown([], label=t("Run"), filterable=False, elem_id=f"{command}-run")
             fields = make_fields()
-            start, stop = gr.Button(action, variant="primary"), gr.Button(t("Stop"), visible=False)
+            start = gr.Button(action, variant="primary", interactive=False)  # until a run is chosen
+            stop = gr.Button(t("Stop"), visible=False)
         with gr.Column():
             notice, panel = view(), view(elem_id=command)
 

@@ -8,7 +8,7 @@ import gradio as gr
 
 from tunewright.errors import TunewrightError
 from tunewright.ui.curves import charts_of_run
-from tunewright.ui.pages.parts import REFRESH_SECONDS, Site, button, offer, on, view
+from tunewright.ui.pages.parts import REFRESH_SECONDS, Site, button, offer, on, once, view
 
 LOG_LINES = 200
 
@@ -29,8 +29,8 @@ class TrainingPage:
         self.openers = [site.tabs, self.chosen, timer]
         on(tab.select, self._offer, self.chosen, self.chosen)
         on(site.blocks.load, self._pick_up, None, self.openers)
-        on(stop.click, self._stop, self.chosen, notice)
-        on(resume.click, self._resume, self.chosen, notice)
+        once(stop.click, self._stop, self.chosen, notice)
+        once(resume.click, self._resume, self.chosen, notice)
         on(self.chosen.change, lambda: "", None, notice)
 
     def opened(self, name: str) -> dict[Any, Any]:
