@@ -241,10 +241,12 @@ def test_a_run_never_replaces_the_adapter_that_it_starts_from(recipe):
             tunewright.train(recipe, adapter_name_or_path=start)
 
 
-def test_a_named_checkpoint_continues_with_more_steps(recipe, unbroken):
+def test_a_named_checkpoint_continues_with_more_steps(recipe, unbroken, caplog):
     recipe |= {"lr_scheduler_type": "constant", "overwrite_output_dir": False}
     run = tunewright.train(recipe, max_steps=4).output_dir
-    tunewright.train(recipe, resume_from_checkpoint=run / "checkpoint-4")
+    for _ in range(2):  # the second finds it finished, and continues nothing
+        tunewright.train(recipe, resume_from_checkpoint=run / "checkpoint-4")
+    assert caplog.text.count("checkpoint-4 with other settings: steps was 4") == 1
     oracle.assert_same(*(load_file(folder / "adapter_model.safetensors") for folder in (run, unbroken())), tolerance=0)
     assert sorted(path.name for path in run.glob("checkpoint-*")) == [f"checkpoint-{n}" for n in (2, 4, 6, 7)]
 

@@ -37,6 +37,8 @@ def find_run(recipe: Recipe, samples: Samples, ranks: int) -> tuple[RunFolder, O
         require_undamaged(folder.path)
         return folder, order, None
     origin = latest_checkpoint(folder) or named
+    if origin and (changed := differences(origin.manifest.learns, learns)):
+        logger.warning("Continuing %s with other settings: %s.", origin.path, changed)
     if not origin and checkpoint_paths(folder):
         logger.warning("No checkpoint in %s can be resumed, so the run starts over.", folder.path)
     return folder, order, origin
@@ -78,7 +80,7 @@ def _with_named_checkpoint(
         return folder.found.learns, None
     named = named_checkpoint(path)
     before = named.manifest.learns
-    if not (changed := differences(before, learns)):
+    if not differences(before, learns):
         return before, named
 
     if named.step >= learns["steps"]:
@@ -93,7 +95,6 @@ def _with_named_checkpoint(
         )
     if before.get("optim") != learns.get("optim"):
         raise RecipeError(f"optim: {path} holds another optimizer's state.", "Resume with that optimizer.")
-    logger.warning("Continuing %s with other settings: %s.", path, changed)
     return learns | {"continues": f"{named.manifest.run} at step {named.step}"}, named
 
 
