@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from tests.data.rig import pairs
+from tests.processes import assert_all_end
 from tunewright.data import loading
 from tunewright.data.cache import folders
 from tunewright.data.cache.folders import cache_root
@@ -185,8 +186,7 @@ def test_a_run_that_waits_for_another_takes_over_when_that_one_is_killed(rig):
         assert rig.answers(rig.prepare("a.jsonl").train) == [f"a{number}" for number in range(3000)]
     assert first.returncode == -signal.SIGKILL
     assert [folder.suffix for folder in stores()] == [""]
-    _, alive = psutil.wait_procs(workers, timeout=1)
-    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+    assert_all_end(workers)
 
 
 def test_where_the_cache_lives(monkeypatch, tmp_path):

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 import tunewright
 from tests import oracle
+from tests.processes import assert_all_end
 
 pytestmark = pytest.mark.slow
 
@@ -43,20 +44,16 @@ def start(command):
             process.kill()
 
 
-def ranks_at_work(launcher, recipe, after=0):
-    def steps():
-        return [int(path.name[11:]) for path in Path(recipe["output_dir"]).glob("checkpoint-*")]
+def last_saved_step(recipe):
+    return max((int(path.name[11:]) for path in Path(recipe["output_dir"]).glob("checkpoint-*")), default=0)
 
-    while max(steps(), default=0) <= after:
+
+def ranks_at_work(launcher, recipe, after=0):
+    while last_saved_step(recipe) <= after:
         assert launcher.poll() is None, launcher.communicate()
         time.sleep(0.02)
     (agent,) = launcher.children()
-    return sorted(agent.children(), key=lambda rank: rank.environ()["RANK"]), max(steps())
-
-
-def assert_all_gone(processes):
-    _, alive = psutil.wait_procs(processes, timeout=10)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    return sorted(agent.children(), key=lambda rank: rank.environ()["RANK"])
 
 
 def assert_unbroken(recipe, tmp_path):
@@ -66,7 +63,8 @@ def assert_unbroken(recipe, tmp_path):
 
 def test_a_frozen_rank_then_ctrl_c_then_the_same_command(recipe, start, tmp_path):
     launcher = start(recipe | {"ddp_timeout": 12}, NPROC_PER_NODE="2")
-    ranks, step = ranks_at_work(launcher, recipe)
+    ranks = ranks_at_work(launcher, recipe)
+    ranks[1].suspend()
     listening = [
         one for rank in [*ranks, ranks[0].parent()] for one in rank.net_connections() if one.status == "LISTEN"
     ]
@@ -76,19 +74,18 @@ def test_a_frozen_rank_then_ctrl_c_then_the_same_command(recipe, start, tmp_path
     assert "第一次" in json.loads((meeting / "recipe.json").read_text())["output_dir"]
     assert not any(b"s3cr3t" in path.read_bytes() for path in meeting.iterdir() if path.is_file())
     assert not any("libtorch" in mapped.path for mapped in launcher.memory_maps())
-    ranks[1].suspend()
     _, errors = launcher.communicate(timeout=60)
     assert (launcher.returncode, errors.count("error:")) == (1, 1)
     assert "Rank 1 has not answered" in errors
-    assert_all_gone(ranks)
+    assert_all_end(ranks)
 
     launcher = start(recipe, FORCE_TORCHRUN="1", NPROC_PER_NODE="2")
-    ranks, _ = ranks_at_work(launcher, recipe, after=step + 2)
+    ranks = ranks_at_work(launcher, recipe, after=last_saved_step(recipe) + 2)
     launcher.send_signal(signal.SIGINT)
     output, errors = launcher.communicate(timeout=60)
     assert (launcher.returncode, errors.count("Stopped at step"), output.count("Resuming from")) == (1, 1, 1)
     assert "Traceback" not in output + errors
-    assert_all_gone(ranks)
+    assert_all_end(ranks)
 
     tunewright.train(recipe, overwrite_output_dir=True)  # on one rank, which must not make it a new run
     assert_unbroken(recipe, tmp_path)
@@ -102,13 +99,13 @@ def test_two_hosts_lose_a_rank_and_start_again(recipe, start, tmp_path):
         return [start(recipe, NODE_RANK=str(host), GLOO_SOCKET_IFNAME="lo", **shared) for host in (0, 1)]
 
     hosts = both_hosts()
-    ranks = [ranks_at_work(host, recipe)[0][0] for host in hosts]
+    ranks = [ranks_at_work(host, recipe)[0] for host in hosts]
     ranks[1].kill()
     errors = [host.communicate(timeout=60)[1] for host in hosts]
     assert [host.returncode for host in hosts] == [1, 1]
     assert "Rank 1 was killed by SIGKILL" in errors[1]
     assert all(len(text.splitlines()) < 6 for text in errors)
-    assert_all_gone(ranks)
+    assert_all_end(ranks)
 
     hosts = both_hosts()
     assert [(host.communicate(timeout=120)[1], host.returncode) for host in hosts] == [("", 0)] * 2

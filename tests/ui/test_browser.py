@@ -11,6 +11,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
+from tests.processes import assert_all_end
 from tests.ui.logs import line, write_run
 from tunewright.recipe import read_recipe
 
@@ -18,15 +19,18 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 
 MARKUP = "<b id=injected>${7*7}{{7*7}} **x** ![](x.png)</b>"
 NO_OPERATOR = "call aclnnNLLLossBackward failed, detail:EZ9999: Op NLLLossGrad does not has any binary."
-# Stands in for the card, in training processes only: slow while the file `slow` exists, and broken for one run.
+# Stands in for the card, in training processes only. It is broken for one run, and stalls another after its second
+# evaluation for as long as the file `stall` exists.
 CARD = f"""
-import os, sys, time
+import pathlib, sys, time
 if "train" in sys.orig_argv:
     import torch
     def backward(*args, real=torch.autograd.backward, **kwargs):
         if "doomed" in sys.orig_argv[-1]:
             raise RuntimeError({NO_OPERATOR!r})
-        time.sleep(0.3 * os.path.exists("slow"))
+        stall, log = pathlib.Path("stall"), pathlib.Path("saves/first/trainer_log.jsonl")
+        while stall.exists() and log.exists() and log.read_text().count('"eval_loss"') >= 2:
+            time.sleep(0.05)
         return real(*args, **kwargs)
     torch.autograd.backward = backward
 """
@@ -37,7 +41,8 @@ def card(tmp_path):
     (tmp_path / "card").mkdir()
     (tmp_path / "card" / "sitecustomize.py").write_text(CARD)
     path = os.pathsep.join(filter(None, [str(tmp_path / "card"), os.environ.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    yield {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    (tmp_path / "stall").unlink(missing_ok=True)
 
 
 @contextmanager
@@ -80,7 +85,7 @@ def tile(page, panel, name):
 def test_from_a_data_file_to_an_exported_model(page, webui, card, model_folder, tmp_path):
     rows = [{"instruction": f"{MARKUP} {number}", "output": "<i>aye</i>"} for number in range(40)]
     Path("mine.jsonl").write_text("".join(json.dumps(row) + "\n" for row in [*rows, {"instruction": "No answer."}]))
-    Path("slow").touch()
+    Path("stall").touch()
     run = Path("saves/first")
 
     with webui(**card) as (url, _):
@@ -109,14 +114,16 @@ def test_from_a_data_file_to_an_exported_model(page, webui, card, model_folder, 
     with webui(**card) as (url, process):
         page.goto(url)
         expect(page.locator("#status .badge")).to_have_text("running")
+        expect(page.locator("#status")).to_contain_text("Step 16 of 80")
         curves = page.locator("#curves [data-metric=loss]")
         expect(curves.locator("polyline")).to_have_count(2)
         expect(curves).to_contain_text("eval_loss")
         press(page, "Stop and save")
+        expect(page.get_by_text("will save a checkpoint")).to_be_visible()
+        Path("stall").unlink()
         expect(page.locator("#status .badge")).to_have_text("stopped")
         expect(page.get_by_text("will save a checkpoint")).to_be_hidden()
         (checkpoint,) = run.glob("checkpoint-*")
-        Path("slow").unlink()
         press(page, "Resume")
         expect(page.locator("#status .badge")).to_have_text("finished")
         expect(page.locator("#status")).to_contain_text("Step 80 of 80")
@@ -154,9 +161,7 @@ def test_from_a_data_file_to_an_exported_model(page, webui, card, model_folder, 
         servers = ui.children()
         assert len(servers) == 2
         assert sys.platform != "linux" or not [part for part in ui.memory_maps() if "libtorch" in part.path]
-    for server in servers:  # they hold the card, so they must not outlive even a killed UI
-        while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
-            page.wait_for_timeout(100)
+    assert_all_end(servers)  # they hold the card, so they must not outlive even a killed UI
 
 
 def test_faults_are_shown_where_they_are_and_explained(page, webui, card, recipe):
