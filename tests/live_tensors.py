@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 
 def _storages(tree, device):
-    leaves = [leaf.untyped_storage() if isinstance(leaf, torch.Tensor) else leaf for leaf in tree_leaves(tree)]
+    leaves = [leaf for leaf in tree_leaves(tree) if not getattr(leaf, "is_mkldnn", False)]  # these show no storage
+    leaves = [leaf.untyped_storage() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
     return [leaf for leaf in leaves if isinstance(leaf, torch.UntypedStorage) and leaf.device.type == device]
 
 

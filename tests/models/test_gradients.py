@@ -24,12 +24,23 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def ours(
-    model, samples, route, budget=10_000, recomputed=KEEP_ALL, dtype=torch.float32, scale=1.0, on="cpu", fast=None
+    model,
+    samples,
+    route,
+    budget=10_000,
+    recomputed=KEEP_ALL,
+    dtype=torch.float32,
+    scale=1.0,
+    on="cpu",
+    fast=None,
+    lay_out=False,
 ):
     device, objective = open_device(use_cpu=on == "cpu"), NextToken()
     place(model, device.torch_device, dtype)
     kernels = replace(device.plain_kernels(), **device.fast_kernels(dtype) | (fast or {}))
     scorer = Scorer(model.train(), route, device, dtype, kernels)
+    if lay_out:
+        scorer.lay_out()
     step = [(TokenSequence(np.array(ids, np.int32), np.array(labels) != -100),) for ids, labels in samples]
     total = 0.0
     for batch in cut(objective.groups(step), budget, route):
@@ -98,7 +109,9 @@ def test_adapter_variants_on_the_fused_route(options, model_folder, conversation
             parameter.data = parameter.data * 1.1
         return model
 
-    assert_equal(ours(moved(), samples, Route.FUSED), plain(moved(), samples))
+    expected = plain(moved(), samples)
+    assert_equal(ours(moved(), samples, Route.FUSED), expected)
+    assert_equal(ours(moved(), samples, Route.FUSED, recomputed=Recomputed(1, 2), lay_out=True), expected)
 
 
 def test_labels_inside_a_shared_prefix_count_once_for_each_sample(model_folder, conversations):

@@ -9,8 +9,10 @@ from transformers import Qwen2Config
 import tunewright
 from tests import tiny
 from tunewright.hardware import Card, find_card
+from tunewright.planning.plan import Machine, Workload, make_plan
 from tunewright.planning.precision import choose_precision
-from tunewright.planning.shape import Recomputed
+from tunewright.planning.savers import Savers
+from tunewright.planning.shape import Recomputed, Route
 from tunewright.recipe import ComputeSettings
 
 GIB = 2**30
@@ -109,6 +111,31 @@ def test_a_cpu_skips_the_worst_batch_only_if_it_is_slow_and_memory_is_ample(flop
         replace(plan, machine=machine, memory=replace(plan.memory, card=card), budget=2048).tries_worst_batch
         == expected
     )
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, True),
+        ({"gib": 100}, False),
+        ({"tokens": 1000}, False),
+        ({"card": find_card("h200")}, False),
+        ({"savers": Savers(quantization_bit=4)}, False),
+        ({"settings": ComputeSettings(sharding="zero3"), "devices": 2}, False),
+    ],
+    ids=["ample", "tight", "short", "card", "quantised", "sharded"],
+)
+def test_a_cpu_lays_frozen_weights_out_where_that_is_cheap_and_safe(changes, expected, qwen2_7b):
+    def plan(gib=400, tokens=10**6, card=None, savers=None, settings=None, devices=1):
+        machine = Machine(card or cpu(bf16=True), devices, gib * GIB, None, GIB, can_compile=False)
+        work = Workload(longest=500, step_tokens=2000, run_tokens=tokens)
+        return make_plan(shape, Route.FUSED, work, machine, settings or ComputeSettings(), savers or Savers())
+
+    shape = tunewright.plan(qwen2_7b, device="h200").plan.memory.shape
+    chosen = plan(**changes)
+    assert chosen.memory.lays_out == expected
+    copies = chosen.peak.weights - plan(**changes | {"tokens": 1}).peak.weights
+    assert copies == expected * 2 * 2 * 7_615_616_512
 
 
 def cpu(bf16):

@@ -10,17 +10,31 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tunewright.devices.base import Device
 from tunewright.hardware import Card, host_memory, usable_cores
 from tunewright.ops.attention import plain_attention
 from tunewright.ops.head import plain_softmax
 from tunewright.ops.kernels import Kernels
+from tunewright.ops.laid_out import Product
 from tunewright.planning.memory import HOST_KEPT_KEYS
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 FLOPS_PER_CORE = {True: 4e11, False: 1e11}  # with and without bf16 instructions
+
+
+def lay_out(weight: Tensor, bias: Tensor | None = None, rows: int = 1024) -> Product:
+    """In oneDNN's blocks, by the operators that Inductor freezes models with. They suit about `rows`, and take any."""
+    blocks, linear = torch.ops.mkldnn._reorder_linear_weight(weight, rows), torch.ops.mkldnn._linear_pointwise
+
+    def product(x: Tensor, plus: Tensor | None = None) -> Tensor:
+        if plus is None:
+            return linear.default(x, blocks, bias, "none", [], "")
+        return linear.binary(x, plus, blocks, bias, "add")
+
+    return product
 
 
 class CpuDevice(Device):
@@ -58,6 +72,10 @@ class CpuDevice(Device):
             attention=partial(plain_attention, block=128, keep=HOST_KEPT_KEYS),
             softmax=partial(plain_softmax, tile=2**20),
         )
+
+    def fast_kernels(self, dtype: torch.dtype) -> dict[str, Any]:
+        on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        return {"lay_out": lay_out} if on_x86 and torch.backends.mkldnn.is_available() else {}
 
     def can_compile(self) -> bool:
         return shutil.which(os.environ.get("CXX", "g++")) is not None

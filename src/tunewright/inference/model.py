@@ -26,7 +26,6 @@ from tunewright.planning.precision import choose_precision
 from tunewright.recipe import Recipe
 
 Messages = Sequence[Mapping[str, Any]]
-# fp8 speeds up training alone: its result is an ordinary adapter for the 16-bit model.
 # Past these a step takes longer in proportion, and nothing is gained.
 HOST_ROWS, CARD_ROWS, HOST_PROMPT_TOKENS, CARD_PROMPT_TOKENS = 64, 256, 1024, 8192
 CACHE_SHARE = 0.35  # of free memory; shelves have spare places, and growing one copies it
@@ -90,7 +89,7 @@ class TunedModel:
 
 
 def inference_dtype(recipe: Recipe, device: Device) -> torch.dtype:
-    """By default, the one that training would compute in."""
+    """By default, the one that training would compute in. An FP8 run's result is an ordinary 16-bit adapter."""
     if recipe.generation.infer_dtype != "auto":
         return getattr(torch, recipe.generation.infer_dtype)
     return DTYPES[choose_precision(recipe.compute.without_fp8(), device.card)[0]]

@@ -1,17 +1,17 @@
 """Loads the tuned model as training left it, then makes it quick to generate with."""
 
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import torch
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tunewright.data.encoding import Encoder
 from tunewright.devices import Device
+from tunewright.devices.cpu import lay_out
 from tunewright.hub import adapter_folder
 from tunewright.models.anatomy import AnyModule, decoder_layers, unwrap
 from tunewright.models.assembly import base_model
@@ -25,7 +25,7 @@ from tunewright.recipe import Recipe
 
 LEAST_KEPT = 0.95  # of an adapter's change to a weight, after rounding
 SAMPLED_ROWS = 16
-PACKED_FOR_ROWS = 32
+USUAL_ROWS = 32
 
 
 class Weights:
@@ -66,7 +66,7 @@ def for_generation(model: PreTrainedModel, device: Device, dtype: torch.dtype) -
         model.set_attn_implementation("eager")  # the default leaves the cap out
     if device.card.is_host:
         keep_differentiable(model)  # the kernel that it would switch to fails on some widths
-        _pack_linear_layers(model, device)
+        _lay_out_linear_layers(model, device)
     return model.requires_grad_(False)
 
 
@@ -104,17 +104,11 @@ def is_faint(module: AnyModule) -> bool:
     return kept < LEAST_KEPT * wanted
 
 
-def _pack_linear_layers(model: nn.Module, device: Device) -> None:
+def _lay_out_linear_layers(model: nn.Module, device: Device) -> None:
     """oneDNN would lay each weight out anew in every call, which at a few rows costs as much as the product."""
     layers = [module for module in model.modules() if type(module) is nn.Linear]
-    if 2 * sum(layer.weight.nbytes for layer in layers) > device.free_bytes():  # the packed weights are a copy
+    if 2 * sum(layer.weight.nbytes for layer in layers) > device.free_bytes():  # they are copied
         return
     with suppress(RuntimeError, AttributeError):  # a build of torch without oneDNN, or a dtype that this CPU lacks
         for layer in layers:
-            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, PACKED_FOR_ROWS)
-            vars(layer)["forward"] = partial(_packed_linear, packed, layer.bias)
-
-
-def _packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    return product
+            vars(layer)["forward"] = lay_out(layer.weight, layer.bias, USUAL_ROWS)

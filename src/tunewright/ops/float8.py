@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tunewright.ops.laid_out import Thin
+
 LARGEST = 448.0  # of E4M3
 SMALLEST_SCALE = 1e-30  # for a row of zeros
 ALIGNMENT = 16  # of both sides of a weight
@@ -43,9 +45,14 @@ class Float8Weight:
         self.shape, self._product = weight.shape, product
         self._rows, self._columns = quantised_rows(weight), quantised_rows(weight.T)
 
-    def forward(self, x: Tensor, output: Tensor) -> Tensor:
-        return self._product(x, self._rows, output, True)
+    def forward(self, x: Tensor, output: Tensor, thin: Thin) -> Tensor:
+        return _plus(self._product(x, self._rows, output, True), thin)
 
-    def backward(self, grad: Tensor, output: Tensor) -> Tensor:
+    def backward(self, grad: Tensor, output: Tensor, thin: Thin) -> Tensor:
         """A gradient's terms mostly cancel, so it gets the card's slower and more exact accumulator."""
-        return self._product(grad, self._columns, output, False)
+        return _plus(self._product(grad, self._columns, output, False), thin)
+
+
+def _plus(product: Tensor, thin: Thin) -> Tensor:
+    """An FP8 product cannot accumulate, so it goes first."""
+    return product.addmm_(*thin) if thin else product

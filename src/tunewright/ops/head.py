@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunewright.ops.laid_out import LaidOutWeight
+
 # Slopes are scaled up before they are cast down: among 150,000 classes most probabilities underflow in fp16.
 SLOPE_SCALE = 1024.0
 
@@ -33,6 +35,7 @@ class Head:
     # A few trainable rows that stand in for those of a frozen weight.
     row_ids: Tensor | None = None
     rows: Tensor | None = None
+    laid_out: LaidOutWeight | None = None  # the same weight, if it is frozen
 
 
 # (logits [n, vocabulary], targets [n], rule) -> log-probabilities [n] in fp32. It overwrites the logits with
@@ -87,7 +90,10 @@ def _slopes(
     hidden: Tensor, weight: Tensor, targets: Tensor, head: Head, softmax: Softmax, buffer: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Log-probabilities, and the scaled slopes, which lie in `buffer`."""
-    logits = torch.mm(hidden, weight.T, out=buffer[: len(hidden)])
+    if head.laid_out:
+        logits = head.laid_out.forward(hidden, buffer)
+    else:
+        logits = torch.mm(hidden, weight.T, out=buffer[: len(hidden)])
     if head.rows is not None:
         logits[:, head.row_ids] = hidden @ head.rows.to(hidden.dtype).T
     if head.bias is not None:
@@ -117,7 +123,7 @@ class _LogProbs(torch.autograd.Function):
             log_probs.append(chosen)
             if not needs_slopes:
                 continue
-            hidden_slopes.append(slope @ weight)
+            hidden_slopes.append(head.laid_out.to_inputs(slope) if head.laid_out else slope @ weight)
             if rows is not None:
                 row_slopes.append(slope[:, head.row_ids])
                 hidden_slopes[-1].addmm_(row_slopes[-1], rows.to(weight.dtype) - weight[head.row_ids])

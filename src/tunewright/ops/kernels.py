@@ -9,6 +9,7 @@ from tunewright.ops.attention import AttentionRule, plain_attention
 from tunewright.ops.float8 import Float8Product, plain_float8_product
 from tunewright.ops.forest import Segments
 from tunewright.ops.head import Softmax, plain_softmax
+from tunewright.ops.laid_out import LayOut, plain_lay_out
 from tunewright.ops.pointwise import plain_rms_norm, plain_rope, plain_swiglu
 
 
@@ -24,4 +25,5 @@ class Kernels:
     # [row, 2 * width], gate first -> [row, width].
     swiglu: Callable[[Tensor], Tensor] = plain_swiglu
     softmax: Softmax = plain_softmax
+    lay_out: LayOut = plain_lay_out
     float8_product: Float8Product = plain_float8_product

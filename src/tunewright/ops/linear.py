@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tunewright.ops.dropout import drawn_drops, zero_
 from tunewright.ops.float8 import Float8Weight
+from tunewright.ops.laid_out import LaidOutWeight, Thin
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class PackedWeight:
 
 
 Weight = Tensor | PackedWeight
-Weights = Sequence[Weight] | Float8Weight
+HeldWeight = Float8Weight | LaidOutWeight  # frozen and stacked, with products of its own
+Weights = Sequence[Weight] | HeldWeight
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def joined_linear(
         (slice(one.first_output, one.first_output + len(one.up)), slice(end - len(one.down), end))
         for one, end in zip(adapters, accumulate(len(adapter.down) for adapter in adapters), strict=True)
     ]
-    parts = [weights] if isinstance(weights, Float8Weight) else weights
+    parts = [weights] if isinstance(weights, HeldWeight) else weights
     layout = _Layout(weights, sum(part.shape[0] for part in parts), blocks, scaling / (1 - dropout))
     with torch.no_grad():
         kept = _thin_products(x, adapters, layout, dropout) if adapters else []
@@ -67,7 +69,7 @@ def joined_linear(
     output: Tensor = _JoinedLinear.apply(layout, kept, x, bias, *parameters)
     # Recomputation stops at the last tensor that a gradient needs. Filling the output after that spares it the product.
     with torch.no_grad():
-        weight = weights.forward if isinstance(weights, Float8Weight) else _stack(weights, x.dtype).T
+        weight = weights.forward if isinstance(weights, HeldWeight) else _stack(weights, x.dtype).T
         thin = (kept[0], kept[2].T) if adapters else None
         _multiply(output, x, weight, thin, None if bias is None else bias.to(x.dtype))
     return output
@@ -114,15 +116,13 @@ def _thin_products(x: Tensor, adapters: Sequence[Adapter], layout: _Layout, drop
 def _multiply(
     output: Tensor,
     x: Tensor,
-    matrix: Tensor | Callable[[Tensor, Tensor], Tensor],
-    thin: tuple[Tensor, Tensor] | None = None,
+    matrix: Tensor | Callable[[Tensor, Tensor, Thin], Tensor],
+    thin: Thin = None,
     bias: Tensor | None = None,
 ) -> Tensor:
     """output = x matrix + thin[0] thin[1] + bias"""
-    if not isinstance(matrix, Tensor):  # an FP8 product cannot accumulate, so it goes first
-        matrix(x, output)
-        if thin:
-            output.addmm_(*thin)
+    if not isinstance(matrix, Tensor):
+        matrix(x, output, thin)
         return output if bias is None else output.add_(bias)
     if thin:
         return _multiply(output, *thin, bias=bias).addmm_(x, matrix)
@@ -163,7 +163,7 @@ class _JoinedLinear(torch.autograd.Function):
 
         x_grad = None
         if needs_x:
-            weight = weights.backward if isinstance(weights, Float8Weight) else _stack(weights, grad.dtype)
+            weight = weights.backward if isinstance(weights, HeldWeight) else _stack(weights, grad.dtype)
             x_grad = _multiply(grad.new_empty(len(grad), ctx.inputs), grad, weight, thin)
             for dropped, ranks in dropped_parts:
                 x_grad.add_(zero_(low_grad[:, ranks] @ down[ranks], dropped))

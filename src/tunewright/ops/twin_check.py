@@ -51,7 +51,7 @@ class TwinCheck:
                 admitted[name] = fast
         return replace(plain, **admitted)
 
-    def fault(self, name: str, fast: Callable[..., Tensor], twin_on: "TwinCheck | None" = None) -> str | None:
+    def fault(self, name: str, fast: Callable[..., Any], twin_on: "TwinCheck | None" = None) -> str | None:
         """How `fast` fails. `twin_on` runs the twin on another device."""
         try:
             with self.probing():
@@ -63,7 +63,7 @@ class TwinCheck:
             return f"{type(failure).__name__}: {failure}".splitlines()[0][:120]
         return None if error <= TOLERANCE[self.dtype] else f"it is off by {error:.0%}"
 
-    def results(self, name: str, operator: Callable[..., Tensor]) -> list[Tensor]:
+    def results(self, name: str, operator: Callable[..., Any]) -> list[Tensor]:
         """Outputs and gradients on inputs that are the same at every call."""
         generator = torch.Generator().manual_seed(0)
 
@@ -74,6 +74,9 @@ class TwinCheck:
             logits, targets = random(ROWS // 8, self.widths.vocabulary), torch.arange(ROWS // 8, device=self.device)
             with torch.no_grad():
                 return [operator(logits, targets, LogitRule()), logits]
+        if name == "lay_out":
+            x, weight = (random(rows, self.widths.hidden) for rows in (ROWS - 1, ROWS))
+            return [operator(weight)(x), operator(weight.T)(random(ROWS - 1, ROWS) / ROWS**0.5, x)]
         if name == "float8_product":  # rows of unlike sizes, so that a scale in the wrong place shows
             x, weight = (random(rows, self.widths.hidden) * random(rows, 1) for rows in (ROWS - 1, ROWS))
             return [operator(x, quantised_rows(weight), x.new_empty(len(x), ROWS), rough) for rough in (True, False)]

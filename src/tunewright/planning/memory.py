@@ -56,6 +56,7 @@ class MemoryModel:
     offload: Offload = "none"
     reduces_once: bool = False  # a sharded step keeps whole gradients until its last micro-batch
     pins: bool = False  # offloaded weights and gradients are page-locked, which makes their copies faster
+    lays_out: bool = False  # frozen weights are copied twice, into the order that a CPU's products read
     savers: Savers = field(default_factory=Savers)
 
     @property
@@ -159,7 +160,7 @@ class MemoryModel:
         """Weights, gradients and optimizer state."""
         shape, trainable = self.shape, self.trainable_bytes
         if not self.is_sharded:
-            return self.frozen_bytes + trainable, trainable, self.optimizer_bytes
+            return self.frozen_bytes * (3 if self.lays_out else 1) + trainable, trainable, self.optimizer_bytes
         share = 0 if self.offload != "none" and not self.card.is_host else 1 / self.devices
         outside = max(0, shape.parameters - shape.layers * shape.layer_parameters)
         if self.shards_frozen:  # the embedding and head, the layer at work and the one being fetched are whole

@@ -23,6 +23,7 @@ UTILISATION = 0.5
 # Compiling takes about twenty seconds. It saves a card a tenth of a step or more, and a CPU a fifteenth.
 CARD_COMPILE_REPAID_SECONDS, HOST_COMPILE_REPAID_SECONDS = 200, 300
 SLOW_TRIAL_SECONDS = 10
+LAYING_OUT_REPAID_TOKENS = 4096  # on each rank
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,18 @@ def make_plan(
             return once
         if plan.fits and not plan.most_recomputed.on_host:
             break
-    return plan
+    return _laid_out(plan, work)
+
+
+def _laid_out(plan: Plan, work: Workload) -> Plan:
+    """It saves a twentieth to a third of a CPU's step, which is worth only memory that is plainly to spare."""
+    memory = plan.memory
+    has_whole_weights = not (memory.is_sharded or memory.savers.quantization_bit or memory.precision == "fp8")
+    suits = memory.card.is_host and memory.route is Route.FUSED and memory.frozen_bytes and has_whole_weights
+    if not suits or work.run_tokens < LAYING_OUT_REPAID_TOKENS * memory.devices:
+        return plan
+    roomier = replace(plan, memory=replace(memory, lays_out=True))
+    return roomier if roomier.effort == plan.effort and 2 * roomier.peak.total < plan.room else plan
 
 
 def _peak_tokens_per_second(memory: MemoryModel) -> float:

@@ -101,7 +101,8 @@ class Job:
     def stepper(self, plan: Plan, steps: int, checkpoint: Path | None) -> Stepper:
         recipe, blueprint, device = self.recipe, self.blueprint, self.device
         load = partial(assemble, recipe, blueprint.config, blueprint.adapters, self.encoder, self.dtype, checkpoint)
-        engine = start_engine(recipe, plan.memory, steps, device, self.dtype, self.group, load, self._scorer)
+        scorer = partial(self._scorer, plan)
+        engine = start_engine(recipe, plan.memory, steps, device, self.dtype, self.group, load, scorer)
         engine.scorer.lockstep = engine.lockstep
         engine.scorer.neftune_alpha = recipe.optimizer.neftune_noise_alpha
         device.prepare_for_steps()
@@ -117,10 +118,12 @@ class Job:
         gc.collect()
         self.device.release_memory()
 
-    def _scorer(self, model: nn.Module) -> Scorer:
+    def _scorer(self, plan: Plan, model: nn.Module) -> Scorer:
         scorer = Scorer(model, self.blueprint.route, self.device, self.dtype, self.kernels, self.blueprint.media)
         if self.precision == "fp8":
             scorer.hold_in_float8()
+        elif plan.memory.lays_out:
+            scorer.lay_out()
         return scorer
 
     def _used(self, kernels: dict[str, object]) -> dict[str, object]:

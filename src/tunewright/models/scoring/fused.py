@@ -53,12 +53,9 @@ class FusedLayer:
         self.output = Projection([attention.o_proj], dtype)
         self.gate_up = Projection([mlp.gate_up_proj] if self.is_glm else [mlp.gate_proj, mlp.up_proj], dtype)
         self.down = Projection([mlp.down_proj], dtype)
+        self.projections = self.qkv, self.output, self.gate_up, self.down
         self.rule = AttentionRule(attention.scaling, window)
         self.heads = [attention.config.num_attention_heads, *[attention.config.num_key_value_heads] * 2]
-
-    def hold_in_float8(self) -> None:
-        for projection in self.qkv, self.output, self.gate_up, self.down:
-            projection.hold_in_float8(self.kernels.float8_product)
 
     def __call__(
         self, x: Tensor, cos: Tensor, sin: Tensor, segments: Segments, keep: Tensor | None, recomputed: Recomputed

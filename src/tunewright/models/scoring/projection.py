@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tunewright.models.anatomy import AnyModule
 from tunewright.models.weights.quantization import dequantised, is_quantised
 from tunewright.ops.float8 import ALIGNMENT, Float8Product, Float8Weight
+from tunewright.ops.laid_out import LaidOutWeight, LayOut
 from tunewright.ops.linear import Adapter, PackedWeight, Weight, Weights, adapted_row_norms, joined_linear
 
 
@@ -50,14 +51,23 @@ class Projection:
 
     def hold_in_float8(self, product: Float8Product) -> None:
         """Frees the 16-bit weights. Those that are trained, or that PEFT's own code reads, stay as they are."""
-        if not self.joined or self.is_dora or any(map(is_quantised, self.bases)):
-            return
-        weights = [base.weight for base in self.bases]
-        if any(weight.requires_grad or any(size % ALIGNMENT for size in weight.shape) for weight in weights):
+        weights = self._frozen_weights()
+        if not weights or self.is_dora or any(size % ALIGNMENT for weight in weights for size in weight.shape):
             return
         self.stacked_weight = Float8Weight(_side_by_side(weights, 0), product)
         for weight in weights:  # the shape stays for those who count, and any use of the values will show
             weight.data = weight.new_full((), torch.nan).expand_as(weight)
+
+    def lay_out(self, lay_out: LayOut) -> None:
+        """The model's own weights stay beside the copies."""
+        if weights := self._frozen_weights():
+            self.stacked_weight = LaidOutWeight(_side_by_side(weights, 0).to(self.dtype), lay_out)
+
+    def _frozen_weights(self) -> list[Tensor]:
+        """All of them, or none if any is trained or quantised."""
+        if not self.joined or any(is_quantised(base) or base.weight.requires_grad for base in self.bases):
+            return []
+        return [base.weight for base in self.bases]
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.to(self.dtype)

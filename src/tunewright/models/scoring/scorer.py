@@ -27,6 +27,7 @@ from tunewright.models.vision.speedups import can_fuse_language_model
 from tunewright.ops.forest import build_forest
 from tunewright.ops.head import Head, LogitRule, Softmax, label_log_probs
 from tunewright.ops.kernels import Kernels
+from tunewright.ops.laid_out import LaidOutWeight
 from tunewright.planning.memory import head_rows
 from tunewright.planning.shape import KEEP_ALL, Recomputed, Route
 
@@ -86,7 +87,9 @@ class Scorer(nn.Module):
         self.hits: list[Tensor] | None = None
         self.neftune_alpha = 0.0
         inner, sees = unwrap(model), vision_tower(model) is not None
-        self._layers = layers = fused_layers(inner, dtype, kernels) if route is Route.FUSED else []
+        layers = fused_layers(inner, dtype, kernels) if route is Route.FUSED else []
+        self._projections = [projection for layer in layers for projection in layer.projections]
+        self._laid_out_head: LaidOutWeight | None = None
         self._fused = FusedDecoder(inner, layers, dtype) if layers and not sees else None
         self._library = LibraryDecoder(inner, dtype, kernels, layers if sees else [])
         self._sight = Sight(inner, media, device.upload) if media else None
@@ -103,8 +106,17 @@ class Scorer(nn.Module):
 
     def hold_in_float8(self) -> None:
         """The frozen weights of the fused layers. From here on only this scorer can run the model."""
-        for layer in self._layers:
-            layer.hold_in_float8()
+        for projection in self._projections:
+            projection.hold_in_float8(self.kernels.float8_product)
+
+    def lay_out(self) -> None:
+        """Copies the frozen weights of the fused layers and the head, which must not change from here on."""
+        for projection in self._projections:
+            projection.lay_out(self.kernels.lay_out)
+        if reward_head(self.model) is None:
+            weight = self._head(unwrap(self.model).get_output_embeddings()).weight
+            if not weight.requires_grad:
+                self._laid_out_head = LaidOutWeight(weight.to(self.dtype), self.kernels.lay_out)
 
     def prefetch(self, sequences: Sequence[TokenSequence]) -> None:
         """Starts decoding their media in the background. It may be called before or after the step at hand runs."""
@@ -173,11 +185,13 @@ class Scorer(nn.Module):
         return log_probs if real == len(targets) else log_probs[:real].clone()  # FSDP warns of a view
 
     def _log_probs(self, layer: AnyModule, softmax: Softmax, hidden: Tensor, targets: Tensor) -> Tensor:
-        rule = _logit_rule(text_config(self.model))
-        if isinstance(layer, TrainableTokensWrapper):
-            tokens, base = layer.token_adapter, layer.original_module
-            row_ids = self.device.upload(np.array(tokens.token_indices["default"], np.int64))
-            head = Head(base.weight, base.bias, rule, row_ids, tokens.trainable_tokens_delta["default"])
-        else:
-            head = Head(layer.weight, layer.bias, rule)
+        head = self._head(layer)
         return label_log_probs(hidden.to(self.dtype), targets, head, head_rows(len(head.weight)), softmax)
+
+    def _head(self, layer: AnyModule) -> Head:
+        row_ids = rows = None
+        if isinstance(layer, TrainableTokensWrapper):
+            tokens, layer = layer.token_adapter, layer.original_module
+            row_ids = self.device.upload(np.array(tokens.token_indices["default"], np.int64))
+            rows = tokens.trainable_tokens_delta["default"]
+        return Head(layer.weight, layer.bias, _logit_rule(text_config(self.model)), row_ids, rows, self._laid_out_head)
