@@ -77,9 +77,9 @@ def attention_case(sequences, value_width=8):
     segments = build_forest(
         [TokenSequence(np.array(ids, np.int32), np.arange(len(ids)) > 0) for ids in sequences], torch.from_numpy
     ).segments
-    rows, keys = segments.query_bounds[-1], segments.key_bounds[-1]
+    rows = segments.query_bounds[-1]
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    return [random(rows, 4, 8), random(keys, 2, 8), random(keys, 2, value_width)], segments
+    return [random(rows, 4, 8), random(rows, 2, 8), random(rows, 2, value_width)], segments
 
 
 def assert_matches_twin(inputs, segments, rule):

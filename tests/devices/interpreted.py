@@ -1,13 +1,19 @@
 """Prints how far each Triton kernel is from its twin. Triton's interpreter must be on from the process's start."""
 
 import json
+from dataclasses import replace
 
+import numpy as np
 import torch
 
 from tests import oracle
+from tunewright.data.sample import TokenSequence
 from tunewright.devices.cuda import triton_kernels
 from tunewright.devices.cuda.device import float8_product
+from tunewright.devices.cuda.tree_attention import tree_attention
+from tunewright.ops.attention import AttentionRule
 from tunewright.ops.float8 import quantised_rows
+from tunewright.ops.forest import Tree, build_forest
 from tunewright.ops.head import LogitRule
 from tunewright.ops.kernels import Kernels
 
@@ -45,6 +51,23 @@ def float8():
     return max(oracle.error(actual[row], expected[row]) for row in (0, 2, 3, 4))
 
 
+def attention(seed, window):
+    """Branches of branches, which begin and end anywhere in the kernel's blocks, and then rows of zeros."""
+    chance, rows = np.random.default_rng(seed), [[]]
+    for _ in range(5):
+        trunk = rows[chance.integers(len(rows))]
+        rows.append([*trunk[: chance.integers(len(trunk) + 1)], *chance.integers(300, size=chance.integers(2, 140))])
+    sequences = [TokenSequence(np.int32(row), np.arange(len(row)) > 0) for row in rows[1:]]
+    segments, rule = build_forest(sequences, torch.from_numpy).segments, AttentionRule(0.4, window)
+    count = segments.query_bounds[-1]
+    inputs = [torch.randn(count + 9, heads, 24, requires_grad=True) for heads in (4, 2, 2)]
+    tree = Tree(*(torch.nn.functional.pad(part, (0, 9)) for part in (segments.tree.heirs, segments.tree.depths)))
+    actual = tree_attention(*inputs, replace(segments, tree=tree), rule)[:count]
+    expected = Kernels().attention(*(part[:count] for part in inputs), segments, rule)
+    grad = torch.randn_like(expected)
+    return max(map(oracle.error, *([out, *torch.autograd.grad(out, inputs, grad)] for out in (actual, expected))))
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     angles, joined = torch.randn(5, 1, 12).repeat(1, 1, 2), torch.randn(5, 7, 24)
@@ -57,5 +80,7 @@ if __name__ == "__main__":
         "softmax with a soft-cap": softmax(LogitRule(0.5, 2.0)),
         "softmax in fp16": softmax(LogitRule(), torch.float16) / 10,
         "float8_product": float8(),
+        "attention": max(attention(seed, None) for seed in range(3)),
+        "attention in a window": attention(3, 70),
     }
     print(json.dumps(errors))

@@ -14,10 +14,11 @@ from tests import oracle
 from tunewright.data.sample import TokenSequence
 from tunewright.devices import open_device
 from tunewright.devices.cuda import attention
-from tunewright.ops.attention import LONG_KEYS, AttentionRule
+from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import build_forest
 from tunewright.ops.kernels import Kernels
 from tunewright.ops.twin_check import TwinCheck
+from tunewright.planning.memory import LONG_KEYS
 from tunewright.planning.shape import Widths
 from tunewright.training.step import Stepper
 

@@ -73,7 +73,7 @@ def test_attention_equals_a_masked_softmax(batch, window, softcap, keep):
     expected = torch.einsum("hqk,khd->qhd", (scores + mask).softmax(-1), value.repeat_interleave(2, 1))
 
     rule = AttentionRule(0.4, window, softcap)
-    actual = plain_attention(query, segments.spread(key), segments.spread(value), segments, rule, block=16, keep=keep)
+    actual = plain_attention(query, key, value, segments, rule, block=16, keep=keep)
     grad = torch.randn_like(actual)
     oracle.assert_same(*(dict(enumerate([out, *torch.autograd.grad(out, inputs, grad)])) for out in (actual, expected)))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from tunewright.hardware import Card
 from tunewright.ops.compiled import compiled_kernels
 from tunewright.ops.kernels import Kernels
+from tunewright.ops.replay import Record
 
 # What each precision computes in.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
@@ -46,6 +47,10 @@ class Device(ABC):
         """Candidates that differ from the fast ones from `LONG_KEYS` on. Only a run that gets there checks them."""
         return {}
 
+    def recorder(self, kernels: Kernels) -> Record | None:
+        """If layers that run on `kernels` can be recorded: what they launch must follow from the rows' count alone."""
+        return None
+
     def probing(self) -> AbstractContextManager[None]:
         """For work that may fail. Inside, an operator raises where it is called and leaves the device usable."""
         return nullcontext()
@@ -65,7 +70,7 @@ class Device(ABC):
     def loss_scaler(self, enabled: bool) -> torch.amp.GradScaler:
         return torch.amp.GradScaler(self.torch_device.type, enabled=enabled)
 
-    def upload(self, array: NDArray[np.int64]) -> Tensor:
+    def upload(self, array: NDArray[np.integer]) -> Tensor:
         return torch.from_numpy(array).to(self.torch_device)
 
     def is_out_of_memory(self, error: BaseException) -> bool:

@@ -16,7 +16,6 @@ from torch import Tensor
 from tunewright.ops.forest import Segments
 
 MAX_SCORES = 2**25  # elements held at once
-LONG_KEYS = 4096  # from here on, a device may have a kernel of another kind
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,12 @@ class AttentionRule:
 def plain_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule, block: int = 512, keep: int = 0
 ) -> Tensor:
-    """query [row, heads, d]; key and value [key, kv_heads, d] -> [row, heads, d].
+    """query [row, heads, d]; key and value [row, kv_heads, d] -> [row, heads, d].
 
     A block that sees at most `keep` keys keeps its probabilities for the backward pass.
     """
     block = max(16, min(block, MAX_SCORES // (query.shape[1] * segments.longest_key)))
+    key, value = segments.spread(key), segments.spread(value)
     with torch.autocast(query.device.type, enabled=False):
         output: Tensor = _BlockAttention.apply(query, key, value, segments, rule, block, 0 if rule.softcap else keep)
     return output

@@ -7,14 +7,19 @@ after that prefix. A segment's queries see the keys of the whole path from the r
     row         a b c d x y
     segments    queries 0:4 see rows 0 1 2 3;  queries 4:6 see rows 0 1 4 5
 
-The last query of a segment lines up with its last key, which kernels call "bottom-right" causal attention.
+The last query of a segment lines up with its last key, which kernels call "bottom-right" causal attention. The row is
+in depth-first order, so the rows that see a key follow it without a gap:
+
+    heirs       5 4 1 0 1 0
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -25,6 +30,28 @@ Place = Callable[[TokenSequence], NDArray[np.int64]]  # [axis, token]; one axis 
 
 # Sharing copies keys and values in every layer. A prefix shorter than this does not repay the copy.
 MIN_SHARED_TOKENS = 4
+BLOCK_ROWS = 64  # that a kernel on the tree takes at once
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Which queries see which keys, row by row. A row of zeros sees only itself."""
+
+    heirs: Tensor  # [row] in int32: how many of the next rows see this one
+    depths: Tensor  # [row] in int32: how many earlier rows this one sees
+
+    @cached_property
+    def last_seers(self) -> Tensor:
+        """[block]: the last block in which a row sees a row of this one."""
+        last = self.heirs + torch.arange(len(self.heirs), dtype=torch.int32, device=self.heirs.device)
+        return torch.nn.functional.pad(last, (0, -len(last) % BLOCK_ROWS)).view(-1, BLOCK_ROWS).amax(1) // BLOCK_ROWS
+
+    @cached_property
+    def seen_blocks(self) -> tuple[Tensor, Tensor]:
+        """How many blocks each block sees, and [block, block] with those first."""
+        blocks = torch.arange(len(self.last_seers), device=self.heirs.device)
+        sees = (blocks <= blocks[:, None]) & (blocks[:, None] <= self.last_seers)
+        return sees.sum(1, dtype=torch.int32), sees.byte().argsort(dim=1, descending=True, stable=True).int()
 
 
 @dataclass(frozen=True)
@@ -38,13 +65,14 @@ class Segments:
     longest_query: int
     longest_key: int
     key_rows: Tensor | None  # None when nothing is shared: the keys are then the row itself
+    tree: Tree
 
     def spread(self, keys: Tensor) -> Tensor:
         """[row, ...] -> [key, ...]. Through fp32, so that a prefix sums the gradients of its branches in fp32."""
         return keys if self.key_rows is None else keys.float().index_select(0, self.key_rows).to(keys.dtype)
 
     def part(self, first: int, end: int) -> "Segments":
-        """Those segments alone, for their own slices of the queries and of the keys once spread."""
+        """Those segments alone, for their own slices of the queries and of the keys once spread. `tree` is not cut."""
         queries, keys = (np.array(bounds[first : end + 1]) for bounds in (self.query_bounds, self.key_bounds))
         return Segments(
             (queries - queries[0]).tolist(),
@@ -54,6 +82,7 @@ class Segments:
             int(np.diff(queries).max()),
             int(np.diff(keys).max()),
             key_rows=None,
+            tree=self.tree,
         )
 
 
@@ -113,6 +142,9 @@ def build_forest(
         axes = max(map(len, positions))
         positions = [np.broadcast_to(piece, (axes, piece.shape[1])) for piece in positions]
 
+    heirs, depths = np.empty((2, query_bounds[-1]), np.int32)
+    for path, end in zip(key_rows, query_bounds[1:], strict=True):
+        heirs[path], depths[path] = end - 1 - path, np.arange(len(path))
     segments = Segments(
         query_bounds,
         key_bounds,
@@ -121,5 +153,6 @@ def build_forest(
         longest_query=int(np.diff(query_bounds).max()),
         longest_key=int(np.diff(key_bounds).max()),
         key_rows=tensor(key_rows) if key_bounds != query_bounds else None,
+        tree=Tree(upload(heirs), upload(depths)),
     )
     return Forest(tensor(ids), tensor(positions), segments, tensor(label_rows), tensor(targets), media, lengths)

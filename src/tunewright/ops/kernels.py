@@ -15,7 +15,7 @@ from tunewright.ops.pointwise import plain_rms_norm, plain_rope, plain_swiglu
 
 @dataclass(frozen=True)
 class Kernels:
-    # query [row, heads, d]; key and value [key, kv_heads, d], already spread -> [row, heads, d].
+    # query [row, heads, d]; key and value [row, kv_heads, d] -> [row, heads, d].
     # A replacement hands the rules that it lacks (a window, a soft-cap) to the twin.
     attention: Callable[[Tensor, Tensor, Tensor, Segments, AttentionRule], Tensor] = plain_attention
     # x [row, ..., width], a frozen weight [width] of any dtype, eps -> x's shape and dtype.

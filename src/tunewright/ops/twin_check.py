@@ -105,7 +105,6 @@ class TwinCheck:
                 [TokenSequence(ids, np.arange(len(ids)) > 0) for ids in sequences],
                 partial(torch.as_tensor, device=self.device),
             )
-            rows = [len(forest.ids), *[forest.segments.key_bounds[-1]] * 2]
             scale = 1.5 * widths.head**-0.5  # no kernel's default
             for rule in AttentionRule(scale), AttentionRule(scale, window=5), AttentionRule(scale, softcap=2.0):
-                yield [random(*size, widths.head) for size in zip(rows, heads, strict=True)], [forest.segments, rule]
+                yield [random(len(forest.ids), count, widths.head) for count in heads], [forest.segments, rule]

@@ -16,11 +16,20 @@ Offload = Literal["none", "optimizer", "all"]
 MIB = 2**20
 # A shared token costs a sequence only a copy of its keys and values, which is at most this share of a token.
 SHARED_TOKEN_COST = 1 / 8
+LONG_KEYS = 4096  # from here on, a device may have an attention kernel of another kind
 HOST_KEPT_KEYS = 512  # a CPU keeps the attention probabilities of queries that see no more keys than this
 CARD_WORKSPACE = 512 * MIB  # the matmul library's, and the scratch of the plain twins
 HOST_WORKSPACE = 128 * MIB  # mostly oneDNN's kernels
 FEED_FORWARD_ROWS = 4096  # that a recomputed feed-forward block takes at once
 SLACK = 0.08  # of activations, lost between blocks by the allocator
+WIDEST_REPLAYED_HEAD = 128
+RECORDINGS = 256 * MIB  # what the driver keeps of them
+
+
+def replayed_rows(tokens: int) -> int:
+    """The size of the recording that serves `tokens`: whole tiles of a matmul, and 16 sizes to each doubling."""
+    step = max(128, 2 ** (tokens.bit_length() - 5))
+    return -(-tokens // step) * step
 
 
 def head_rows(vocabulary: int) -> int:
@@ -57,6 +66,7 @@ class MemoryModel:
     reduces_once: bool = False  # a sharded step keeps whole gradients until its last micro-batch
     pins: bool = False  # offloaded weights and gradients are page-locked, which makes their copies faster
     lays_out: bool = False  # frozen weights are copied twice, into the order that a CPU's products read
+    replays: bool = False  # the layers run from recordings, which keep their memory to themselves
     savers: Savers = field(default_factory=Savers)
 
     @property
@@ -90,6 +100,7 @@ class MemoryModel:
     def on_device(self, tokens: int, recomputed: Recomputed) -> Footprint:
         """At the peak of a micro-batch of `tokens`."""
         weights, gradients, optimizer = self._device_state()
+        tokens = replayed_rows(tokens) if self.replays else tokens
         kept = self.shape.layers_with_gradients - recomputed.layers
         halved = max(0, recomputed.feed_forwards - recomputed.layers)
         activations = tokens * (kept * self._layer_bytes(tokens) - halved * self._feed_forward_bytes)
@@ -101,6 +112,8 @@ class MemoryModel:
         loss, working = self._loss_bytes(tokens), self._working_bytes(tokens, recomputed)
         activations = int((1 + SLACK) * activations) + max(0, working - loss)
         runtime = self.process_bytes + HOST_WORKSPACE + self._mapped_bytes if self.card.is_host else CARD_WORKSPACE
+        if self.replays:
+            activations, runtime = activations + working + 3 * tokens * self._stream_bytes, runtime + RECORDINGS
         return Footprint(weights, gradients, optimizer, activations, loss, runtime)
 
     def on_host(self, tokens: int = 0, recomputed: Recomputed = KEEP_ALL) -> Footprint:

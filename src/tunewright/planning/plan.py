@@ -4,10 +4,10 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from tunewright.hardware import Card
-from tunewright.planning.memory import Footprint, MemoryModel, Sharding
+from tunewright.planning.memory import LONG_KEYS, WIDEST_REPLAYED_HEAD, Footprint, MemoryModel, Sharding
 from tunewright.planning.precision import choose_precision
 from tunewright.planning.savers import Savers
-from tunewright.planning.shape import KEEP_ALL, ModelShape, Recomputed, Route
+from tunewright.planning.shape import KEEP_ALL, ModelShape, Recomputed, Route, TowerShape
 from tunewright.recipe import ComputeSettings
 
 # The share of free memory that a plan may use. A CPU's heap fragments, and running out there kills the process.
@@ -116,7 +116,8 @@ class Plan:
         machine = replace(
             self.machine, device_bytes=int((fixed + (self.peak.total - fixed) // 2) / self.machine.headroom)
         )
-        smaller = replace(self, machine=machine, budget=max(self.budget // 2, min(self.budget, 64)))
+        budget = max(self.budget // 2, min(self.budget, 64))
+        smaller = replace(self, machine=machine, memory=replace(self.memory, replays=False), budget=budget)
         return smaller if smaller.peak.total < self.peak.total or smaller.budget < self.budget else None
 
 
@@ -155,7 +156,20 @@ def make_plan(
             return once
         if plan.fits and not plan.most_recomputed.on_host:
             break
-    return _laid_out(plan, work)
+    return _laid_out(plan, work) if machine.card.is_host else _replayed(plan, work, settings)
+
+
+def _replayed(plan: Plan, work: Workload, settings: ComputeSettings) -> Plan:
+    """Worth slightly smaller micro-batches, as those are the ones that it speeds up most."""
+    memory, card = plan.memory, plan.machine.card
+    has_kernels = card.vendor == "nvidia" and card.fused_attention and memory.precision != "fp32"
+    is_short_text = work.longest < LONG_KEYS and memory.shape.tower == TowerShape()
+    is_whole = not memory.is_sharded and settings.engine != "deepspeed"
+    suits = memory.route is Route.FUSED and memory.shape.widths.head <= WIDEST_REPLAYED_HEAD
+    if not (has_kernels and is_short_text and is_whole and suits) or settings.torch_compile is False:
+        return plan
+    replayed = _plan(replace(memory, replays=True), work, plan.machine, settings)
+    return replayed if replayed.fits and not replayed.most_recomputed else plan
 
 
 def _laid_out(plan: Plan, work: Workload) -> Plan:

@@ -157,6 +157,7 @@ class Stepper:
             # Outside the handler, as the traceback holds the activations.
             self.plan = smaller
             self.engine.discard()
+            self.engine.scorer.stop_replaying()
             gc.collect()
             device.release_memory()
             logger.warning("Out of memory: redoing the step in micro-batches of %d tokens.", smaller.budget)

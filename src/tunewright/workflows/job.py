@@ -16,8 +16,8 @@ from tunewright.errors import RecipeError
 from tunewright.models.assembly import assemble
 from tunewright.models.scoring.scorer import Scorer
 from tunewright.objectives import objective_for
-from tunewright.ops.attention import LONG_KEYS
 from tunewright.ops.twin_check import TwinCheck
+from tunewright.planning.memory import LONG_KEYS
 from tunewright.planning.plan import Machine, Plan
 from tunewright.planning.precision import choose_precision
 from tunewright.planning.shape import Route

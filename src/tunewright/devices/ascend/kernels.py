@@ -42,6 +42,7 @@ def fused_attention(
     too_large = heads > MAX_HEADS or width > MAX_HEAD_WIDTH or segments.longest_key > MAX_KEYS
     if too_large or rule.softcap or width != value.shape[-1]:
         return plain_attention(query, key, value, segments, rule)
+    key, value = segments.spread(key), segments.spread(value)
     mode = {"sparse_mode": CAUSAL}
     if rule.window is not None and rule.window < segments.longest_key:
         mode = {"sparse_mode": BAND, "pre_tockens": rule.window - 1, "next_tockens": 0}  # the vendor's spelling

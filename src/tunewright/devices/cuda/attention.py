@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from tunewright.ops.attention import LONG_KEYS, AttentionRule, plain_attention
+from tunewright.ops.attention import AttentionRule, plain_attention
 from tunewright.ops.forest import Segments
+from tunewright.planning.memory import LONG_KEYS
 
 CUDNN_STEP = 512  # cuDNN takes most of a second to prepare each new length, so lengths are rounded up to this
 CAUSAL_FROM_BOTTOM_RIGHT = 2  # CustomMaskType in torch's mem_eff_attention/kernel_forward.h
@@ -26,8 +27,8 @@ def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segment
     window = {} if rule.window is None else {"window_size_left": rule.window - 1, "window_size_right": 0}
     output: Tensor = torch.ops.aten._flash_attention_forward(
         query,
-        key,
-        value,
+        segments.spread(key),
+        segments.spread(value),
         segments.device_query_bounds,
         segments.device_key_bounds,
         segments.longest_query,
@@ -47,7 +48,7 @@ def efficient_attention(query: Tensor, key: Tensor, value: Tensor, segments: Seg
     if rule.softcap or windowed or query.shape[-1] % 8 or value.shape[-1] % 8:
         return plain_attention(query, key, value, segments, rule)
     group = query.shape[1] // key.shape[1]
-    key, value = (states.unsqueeze(2).expand(-1, -1, group, -1).flatten(1, 2) for states in (key, value))
+    key, value = (segments.spread(x).unsqueeze(2).expand(-1, -1, group, -1).flatten(1, 2) for x in (key, value))
     output: Tensor = torch.ops.aten._efficient_attention_forward(
         *(states.contiguous().unsqueeze(0) for states in (query, key, value)),
         bias=None,
@@ -71,6 +72,7 @@ def hopper_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
     windowed = rule.window is not None and segments.longest_key > rule.window
     if not is_long.any() or windowed or rule.softcap or query.shape[-1] != value.shape[-1]:
         return flash_attention(query, key, value, segments, rule)
+    key, value = segments.spread(key), segments.spread(value)
     if len(keys) == 1:  # with no copy, the kernel and the next layer keep one output between them
         return _cudnn_attention(query, key, value, rule.scale)
     # Each long segment alone, and each run of short ones together.

@@ -12,8 +12,11 @@ from torch import Tensor
 
 from tunewright.devices.base import Device
 from tunewright.devices.cuda.attention import efficient_attention, flash_attention, hopper_attention
+from tunewright.devices.cuda.graphs import GraphRecorder
 from tunewright.hardware import Card
 from tunewright.ops.float8 import Float8Rows
+from tunewright.ops.kernels import Kernels
+from tunewright.ops.replay import Record
 
 AMPERE, HOPPER = 8, 9  # compute capabilities
 # Dense 16-bit operations a second of one multiprocessor, roughly, by compute capability. It only sizes micro-batches
@@ -65,20 +68,30 @@ class CudaDevice(Device):
         has_flash = self._generation >= AMPERE and dtype != torch.float32
         kernels: dict[str, Any] = {"attention": flash_attention if has_flash else efficient_attention}
         if self._generation >= AMPERE and _has_triton():  # the oldest that Triton supports
-            from tunewright.devices.cuda import triton_kernels
+            from tunewright.devices.cuda import tree_attention, triton_kernels
 
+            kernels |= {"attention": tree_attention.tree_attention} if has_flash else {}
             kernels |= {name: getattr(triton_kernels, name) for name in ("rms_norm", "rope", "swiglu", "softmax")}
         if self.card.fp8 and dtype == torch.bfloat16:
             kernels["float8_product"] = float8_product
         return kernels
 
     def long_context_kernels(self, dtype: torch.dtype) -> dict[str, Any]:
-        return {"attention": hopper_attention} if self._generation == HOPPER and dtype != torch.float32 else {}
+        if self._generation < AMPERE or dtype == torch.float32:
+            return {}
+        return {"attention": hopper_attention if self._generation == HOPPER else flash_attention}
+
+    def recorder(self, kernels: Kernels) -> Record | None:
+        if not _has_triton():
+            return None
+        from tunewright.devices.cuda.tree_attention import tree_attention
+
+        return GraphRecorder() if kernels.attention is tree_attention else None
 
     def can_compile(self) -> bool:
         return self._generation < AMPERE and _has_triton()  # later cards have the kernels ready
 
-    def upload(self, array: NDArray[np.int64]) -> Tensor:
+    def upload(self, array: NDArray[np.integer]) -> Tensor:
         # A copy from pageable memory would make the host wait for the card.
         return torch.from_numpy(array).pin_memory().to(self.torch_device, non_blocking=True)
 

@@ -150,7 +150,7 @@ class Flat(Shelved):
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
             states[layer, 0], states[layer, 1] = key, value
-            return self.kernels.attention(query, segments.spread(key), segments.spread(value), segments, rule)
+            return self.kernels.attention(query, key, value, segments, rule)
 
         inputs = {"input_ids": forest.ids[None], "position_ids": forest.positions[None], "use_cache": False}
         logits = self._through(attend, **inputs, logits_to_keep=torch.stack([path[-1] for path in paths]))

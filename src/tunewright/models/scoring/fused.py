@@ -5,6 +5,8 @@ It reads the stock model's parameters and changes none of its modules, so saving
 
 from collections.abc import Sequence
 from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +16,11 @@ from tunewright.models.anatomy import AnyModule, decoder_layers, sliding_window,
 from tunewright.models.scoring.projection import Projection
 from tunewright.models.scoring.rerouting import Forward, recomputing, rerouted
 from tunewright.ops.attention import AttentionRule
-from tunewright.ops.forest import Forest, Segments
+from tunewright.ops.forest import Forest, Segments, Tree
 from tunewright.ops.kernels import Kernels
+from tunewright.ops.replay import Record, Replay
 from tunewright.planning.memory import FEED_FORWARD_ROWS
-from tunewright.planning.shape import Recomputed
+from tunewright.planning.shape import KEEP_ALL, Recomputed
 
 FAMILIES = ("glm", "llama", "mistral", "qwen2", "qwen3")
 
@@ -80,8 +83,7 @@ class FusedLayer:
             query, key = _pairs_apart(query), _pairs_apart(key)
         query, key = kernels.rope(query, cos, sin), kernels.rope(key, cos, sin)
         # A view of the values would keep the whole joined product alive until the backward pass.
-        key, value = segments.spread(key), segments.spread(value).contiguous()
-        mixed = kernels.attention(query, key, value, segments, self.rule).flatten(1)
+        mixed = kernels.attention(query, key, value.contiguous(), segments, self.rule).flatten(1)
         if keep is not None:
             x, mixed = x.index_select(0, keep), mixed.index_select(0, keep)
         return x + self.output(mixed)
@@ -98,9 +100,25 @@ def fused_layers(model: PreTrainedModel, dtype: torch.dtype, kernels: Kernels) -
     ]
 
 
+def _through(layers: Sequence[FusedLayer], x: Tensor, cos: Tensor, sin: Tensor, *tree: Tensor) -> Tensor:
+    """For a recording, which must know nothing of a batch that is not in these tensors."""
+    segments: Any = SimpleNamespace(tree=Tree(*tree))
+    for fused in layers:
+        x = fused(x, cos, sin, segments, None, KEEP_ALL)
+    return x
+
+
 class FusedDecoder:
     def __init__(self, model: PreTrainedModel, layers: Sequence[FusedLayer], dtype: torch.dtype) -> None:
         self.decoder, self.layers, self.dtype = model.model, layers, dtype
+        self.replay: Replay | None = None
+
+    def start_replaying(self, record: Record, most_rows: int) -> None:
+        """All the layers but the last, whose size follows the labels. PEFT's own forward is not known to record."""
+        lower = self.layers[:-1]
+        trained = [parameter for fused in lower for parameter in fused.layer.parameters() if parameter.requires_grad]
+        if trained and all(projection.joined for fused in lower for projection in fused.projections):
+            self.replay = Replay(partial(_through, lower), trained, record, most_rows)
 
     def __call__(self, forest: Forest, recomputed: Recomputed) -> Tensor:
         """The final hidden state behind each label: [label, hidden]."""
@@ -110,8 +128,11 @@ class FusedDecoder:
         cos, sin = _whole_head(cos, width, 1), _whole_head(sin, width, 0)
         # Nothing attends to the last layer's output, so its second half runs only where there is a label.
         keep = forest.label_rows if len(forest.label_rows) <= len(x) else None
-        with rerouted({fused.layer: fused for fused in self.layers}):
-            for fused in self.layers:
+        layers, tree = self.layers, forest.segments.tree
+        if self.replay and torch.is_grad_enabled() and not recomputed:
+            x, layers = self.replay(x, cos, sin, tree.heirs, tree.depths), [last]
+        with rerouted({fused.layer: fused for fused in layers}):
+            for fused in layers:
                 x = fused.layer(x, cos, sin, forest.segments, keep if fused is last else None, recomputed)
         if keep is None:
             x = x.index_select(0, forest.label_rows)

@@ -46,7 +46,7 @@ def _forest_attention(
     segments, kernels, dtype = forest
     rule = attention_rule(module, query, options)
     query, key, value = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
-    return kernels.attention(query, segments.spread(key), segments.spread(value), segments, rule)[None], None
+    return kernels.attention(query, key, value, segments, rule)[None], None
 
 
 class LibraryDecoder:

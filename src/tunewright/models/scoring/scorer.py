@@ -118,6 +118,16 @@ class Scorer(nn.Module):
             if not weight.requires_grad:
                 self._laid_out_head = LaidOutWeight(weight.to(self.dtype), self.kernels.lay_out)
 
+    def start_replaying(self, most_rows: int) -> None:
+        """Where the device can. No weight may move from here on."""
+        if self._fused and (record := self.device.recorder(self.kernels)):
+            self._fused.start_replaying(record, most_rows)
+
+    def stop_replaying(self) -> None:
+        """Frees the recordings' memory."""
+        if self._fused:
+            self._fused.replay = None
+
     def prefetch(self, sequences: Sequence[TokenSequence]) -> None:
         """Starts decoding their media in the background. It may be called before or after the step at hand runs."""
         if self._sight:

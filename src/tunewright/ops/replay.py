@@ -1,0 +1,102 @@
+"""Runs a stack of layers from recordings of their kernels, forward and backward.
+
+Python takes longer to launch the kernels of a few thousand tokens than a card takes to run them. A recording is
+launched at once, but has fixed sizes and addresses. So inputs are copied into buffers and filled up with zeros to one
+of a few sizes, each recorded when it first comes. No gradient flows into the added rows, so they change nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tunewright.planning.memory import replayed_rows
+
+Work = Callable[[], None]
+Record = Callable[[Work], Work]  # notes what work launches, without doing it, and returns what launches that again
+
+
+class Replay:
+    """`layers` maps x [row, hidden], and other tensors of as many rows, to x's shape. Only x may need a gradient.
+
+    Recordings share their memory, so each call's backward pass must come before the next call.
+    """
+
+    def __init__(
+        self, layers: Callable[..., Tensor], parameters: Sequence[nn.Parameter], record: Record, most_rows: int
+    ) -> None:
+        self._layers, self._parameters, self._record = layers, parameters, record
+        self._capacity = replayed_rows(most_rows)
+        self._gradients = [torch.zeros_like(parameter) for parameter in parameters]
+        self._inputs: list[Tensor] = []
+        self._recordings: dict[int, tuple[Work, Work]] = {}
+        self._calls = 0
+
+    def __call__(self, x: Tensor, *others: Tensor) -> Tensor:
+        rows, is_first = replayed_rows(len(x)), not self._inputs
+        if is_first:
+            self._inputs = [part.new_zeros(self._capacity, *part.shape[1:]) for part in (x, *others)]
+            self._output, self._grad = (torch.zeros_like(self._inputs[0]) for _ in range(2))
+        if self._parameters[0].grad is None:  # a recording adds to the gradients at the addresses that it saw
+            torch._foreach_zero_(self._gradients)
+            for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
+                parameter.grad = gradient
+        if rows not in self._recordings:
+            forward, backward = self._passes(rows, x.requires_grad)
+            if is_first:  # libraries set themselves up at their first call, which cannot be recorded
+                forward()
+                backward()
+            self._recordings[rows] = self._record(forward), self._record(backward)
+        # The parameters' gradients bypass autograd, so something else must ask for the backward pass.
+        output: Tensor = _Replayed.apply(self, torch.empty(0, requires_grad=True), x, *others)
+        return output
+
+    def _passes(self, rows: int, x_needs_grad: bool) -> tuple[Work, Work]:
+        ends: list[Tensor] = []
+
+        def forward() -> None:
+            x, *others = (part[:rows].detach() for part in self._inputs)
+            ends[:] = x.requires_grad_(x_needs_grad), self._layers(x, *others)
+            self._output[:rows] = ends[1].detach()
+
+        def backward() -> None:
+            x, output = ends
+            ends.clear()
+            output.backward(self._grad[:rows])
+            if x.grad is not None:
+                self._grad[:rows] = x.grad
+
+        return forward, backward
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, int]:
+        """The output, and a ticket for the backward pass."""
+        for buffer, part in zip(self._inputs, inputs, strict=True):
+            _fill(buffer, part)
+        self._recordings[replayed_rows(len(inputs[0]))][0]()
+        self._calls += 1
+        return self._output[: len(inputs[0])].clone(), self._calls
+
+    def backward(self, grad: Tensor, ticket: int) -> Tensor:
+        assert ticket == self._calls, "a later call has overwritten what this one kept"
+        _fill(self._grad, grad)
+        self._recordings[replayed_rows(len(grad))][1]()
+        return self._grad[: len(grad)]
+
+
+def _fill(buffer: Tensor, rows: Tensor) -> None:
+    buffer[: len(rows)] = rows
+    buffer[len(rows) : replayed_rows(len(rows))].zero_()
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, replay: Replay, _: Tensor, *inputs: Tensor) -> Tensor:
+        output, ticket = replay.forward(inputs)
+        ctx.replay, ctx.ticket = replay, ticket
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x_grad = ctx.replay.backward(grad, ctx.ticket)
+        return tuple(x_grad.clone() if needed and at == 2 else None for at, needed in enumerate(ctx.needs_input_grad))

@@ -1,0 +1,142 @@
+"""Layers that run from recordings: CUDA graphs on a card, and on a CPU a stand-in that is as blind as they are."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import tunewright
+from tests import oracle, tiny
+from tunewright.data.sample import TokenSequence
+from tunewright.devices import open_device
+from tunewright.models.scoring.scorer import Scorer
+from tunewright.models.weights.loading import place
+from tunewright.ops.kernels import Kernels
+from tunewright.ops.replay import Replay
+from tunewright.planning.memory import replayed_rows
+from tunewright.planning.shape import Route
+
+
+class Tape(TorchDispatchMode):
+    """Plays back operators on the tensors that they first had, with no Python between them."""
+
+    def __init__(self, work):
+        super().__init__()
+        self.operations, self.overwritten = [], []
+        with self:
+            work()
+        for tensor, before in reversed(self.overwritten):  # a recording does none of its work
+            tensor.data.copy_(before)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func._schema.arguments and func._schema.arguments[0].is_write and args[0].data_ptr() in self.outside:
+            self.overwritten.append((args[0], args[0].clone()))
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.operations.append((partial(func, *args, **(kwargs or {})), result))
+        return result
+
+    def __call__(self):
+        with torch.no_grad():
+            for operation, result in self.operations:
+                for old, new in zip(tree_leaves(result), tree_leaves(operation()), strict=True):
+                    old.data.copy_(new)
+
+
+def masked_attention(query, key, value, segments, rule):
+    tree, rows = segments.tree, torch.arange(len(query))
+    sees = (rows <= rows[:, None]) & (rows[:, None] <= rows + tree.heirs)
+    sees &= tree.depths[:, None] - tree.depths < (rule.window or len(rows))
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key).mul(rule.scale).masked_fill(~sees, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+
+
+def replaying(model, on, monkeypatch):
+    device, dtype = open_device(use_cpu=on == "cpu"), torch.float32 if on == "cpu" else torch.float16
+    place(model, device.torch_device, dtype)
+    kernels = replace(Kernels(attention=masked_attention), **device.fast_kernels(dtype))
+    scorer = Scorer(model.train(), Route.FUSED, device, dtype, kernels)
+    if on == "cpu":
+        monkeypatch.setattr(device, "recorder", lambda _: Tape)
+    scorer.start_replaying(2000)
+    replay = scorer._fused.replay
+    monkeypatch.setattr(Tape, "outside", {gradient.data_ptr() for gradient in replay._gradients}, raising=False)
+    return scorer, replay
+
+
+def sequences_of(samples):
+    return [TokenSequence(np.array(ids, np.int32), np.array(labels) != -100) for ids, labels in samples]
+
+
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("family", "adapter"), [("qwen2", {}), ("qwen3", None), ("mistral", {"use_dora": True}), ("glm", {})], ids=str
+)
+def test_few_recordings_give_each_step_its_own_gradient(family, adapter, on, model_folder, tmp_path, monkeypatch):
+    folder = model_folder(family)
+    adapter = None if adapter is None else oracle.write_random_adapter(folder, tmp_path, **adapter)
+    samples = oracle.encode(folder, tiny.conversations(24))
+    stock = oracle.load(folder, adapter).train()
+    scorer, replay = replaying(oracle.load(folder, adapter), on, monkeypatch)
+    for step in samples[:8], samples[8:16], samples[16:]:
+        loss, labels = 0, sum(label != -100 for _, row in step for label in row)
+        for batch in step[:3], step[3:5], step[5:6], step[6:]:
+            part = -scorer(sequences_of(batch)).sum() / labels
+            (part * 256).backward()
+            loss += part.item()
+        assert loss == pytest.approx(oracle.mean_loss(stock, step, None, 1), rel=1e-5 if on == "cpu" else 2e-3)
+        actual, expected = oracle.gradients(scorer.model, 256), oracle.gradients(stock)
+        oracle.assert_same(actual, expected, 1e-4 if on == "cpu" else 0.05)
+        for model in stock, scorer.model:  # a recording must read the weights as they are now
+            model.zero_grad()
+            for parameter in oracle.trainable(model).values():
+                parameter.data.mul_(1.1)
+    assert 1 < len(replay._recordings) < replay._calls / 2
+
+
+def test_a_backward_pass_whose_memory_was_reused_is_refused():
+    layer = torch.nn.Linear(4, 4)
+    replay = Replay(layer, list(layer.parameters()), lambda work: work, 8)
+    first, _ = (replay(torch.ones(3, 4)) for _ in range(2))
+    with pytest.raises(AssertionError, match="overwritten"):
+        first.sum().backward()
+
+
+def test_sizes_are_few_and_waste_little():
+    sizes = [replayed_rows(tokens) for tokens in range(1, 32769)]
+    assert all(tokens <= size < tokens + max(128, tokens / 16) for tokens, size in enumerate(sizes, 1))
+    assert len(set(sizes)) == 80
+    assert sizes == sorted(sizes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"precision": "fp16"},
+        {"precision": "fp8"},
+        {"finetuning_type": "full"},
+        {"finetuning_type": "freeze"},
+        {"quantization_bit": 4},
+        {"quantization_bit": 8},
+        {"lora_dropout": 0.1},
+        {"micro_batch_tokens": 150, "val_size": 2, "eval_strategy": "steps"},
+    ],
+    ids=str,
+)
+def test_a_run_learns_the_same_with_recordings_as_without(settings, recipe, monkeypatch):
+    if "quantization_bit" in settings:
+        pytest.importorskip("bitsandbytes")
+    calls, call = [], Replay.__call__
+    monkeypatch.setattr(Replay, "__call__", lambda *arguments: calls.append(1) or call(*arguments))
+    recipe |= {"use_cpu": False, "precision": "auto", "num_train_epochs": 3, "overwrite_output_dir": True} | settings
+    expected = tunewright.train(recipe, torch_compile=False).metrics["train_loss"]
+    assert not calls
+    assert tunewright.train(recipe).metrics["train_loss"] == pytest.approx(expected, rel=0.02)
+    assert len(calls) > 9
