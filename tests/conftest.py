@@ -11,8 +11,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores. A
 
 
 def pytest_runtest_setup(item):
-    if "muon" in item.name:
-        pytest.importorskip("torch", minversion="2.9")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-OLDEST, RECOMMENDED = "2.7.1", "2.12.0"
+from tunewright.hardware import RECOMMENDED_TORCH_NPU
+
+OLDEST, RECOMMENDED = "2.11.0.post3", RECOMMENDED_TORCH_NPU
 
 
 @cache
@@ -19,7 +21,7 @@ def wheel(version):
     path = folder / f"torch_npu-{version}.whl"
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            build = ["--only-binary=:all:", "--python-version=3.11", "--platform=manylinux_2_28_x86_64"]
+            build = ["--only-binary=:all:", "--python-version=3.14", "--platform=manylinux_2_28_x86_64"]
             download = ["download", "--quiet", "--no-deps", "--dest", scratch, *build, f"torch-npu=={version}"]
             subprocess.run([sys.executable, "-m", "pip", *download], check=True)
             next(Path(scratch).glob("*.whl")).replace(path)

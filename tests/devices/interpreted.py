@@ -14,7 +14,7 @@ from tunewright.devices.cuda.tree_attention import tree_attention
 from tunewright.ops.attention import AttentionRule
 from tunewright.ops.float8 import quantised_rows
 from tunewright.ops.forest import Tree, build_forest
-from tunewright.ops.head import LogitRule
+from tunewright.ops.head import SLOPE_SCALE, LogitRule
 from tunewright.ops.kernels import Kernels
 
 
@@ -31,9 +31,13 @@ def softmax(rule, dtype=torch.float32):
     """Wider than a block. One row is sure of its target, and one has it last."""
     logits, targets = 3 * torch.randn(4, 9001, dtype=dtype), torch.tensor([0, 5000, 77, 9000])
     logits[2, 77] = 17
-    copies = logits.clone()
-    results = triton_kernels.softmax(logits, targets, rule), Kernels().softmax(copies, targets, rule)
-    return max(oracle.error(*results), *map(oracle.error, logits, copies))
+    exact = logits.double().requires_grad_()
+    scores = rule.softcap * (exact * rule.scale / rule.softcap).tanh() if rule.softcap else exact * rule.scale
+    expected = -torch.nn.functional.cross_entropy(scores, targets, reduction="none")
+    (slopes,) = torch.autograd.grad(SLOPE_SCALE * expected.sum(), exact)
+    return max(
+        oracle.error(triton_kernels.softmax(logits, targets, rule), expected), *map(oracle.error, logits, slopes)
+    )
 
 
 def float8():
@@ -42,11 +46,7 @@ def float8():
     x, weight = rows.values.float() * rows.scales.log2().round().exp2(), torch.randn(32, 4112) * torch.randn(32, 1)
     weight = quantised_rows(weight)
     expected = x @ (weight.values.float() * weight.scales).T
-    if torch.__version__ >= "2.8":
-        actual = float8_product(x, weight, torch.empty(5, 32), False)
-    else:  # its CPU has no FP8 product
-        mine = triton_kernels.quantised_rows(x)
-        actual = (mine.values.float() * mine.scales) @ (weight.values.float() * weight.scales).T
+    actual = float8_product(x, weight, torch.empty(5, 32), False)
     assert not actual[1].any()
     return max(oracle.error(actual[row], expected[row]) for row in (0, 2, 3, 4))
 

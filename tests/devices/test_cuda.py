@@ -6,7 +6,6 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tunewright
@@ -65,8 +64,6 @@ class Card(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func is torch.nn.functional.scaled_dot_product_attention:
             self.squares.append(args[0].shape[2])
-            with sdpa_kernel(SDPBackend.MATH):  # in torch 2.7, only a card's fused kernels take grouped heads
-                return func(*args, **kwargs)
         if func is not self.operator:
             return func(*args, **(kwargs or {}))
         self.calls += 1

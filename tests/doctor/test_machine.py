@@ -61,9 +61,9 @@ def test_the_real_torch_is_healthy_and_a_fallback_is_no_fault(check):
 @pytest.mark.parametrize(
     ("version", "code", "expected", "words"),
     [
-        ("2.1.0", CPU_TORCH, ["torch-too-old"], "needs 2.7"),
-        ("2.9.0", "raise OSError('libcudnn.so.9: cannot open shared object file')", ["torch-broken"], "libcudnn.so.9"),
-        ("2.9.0", "import os, signal; os.kill(os.getpid(), signal.SIGSEGV)", ["torch-broken"], "SIGSEGV"),
+        ("2.1.0", CPU_TORCH, ["torch-too-old"], "needs 2.11"),
+        ("2.14.0", "raise OSError('libcudnn.so.9: cannot open shared object file')", ["torch-broken"], "libcudnn.so.9"),
+        ("2.14.0", "import os, signal; os.kill(os.getpid(), signal.SIGSEGV)", ["torch-broken"], "SIGSEGV"),
         ("2.4.0", "raise ValueError('odd')", ["torch-too-old", "torch-broken"], "ValueError: odd"),
     ],
 )
@@ -78,8 +78,8 @@ def test_an_old_or_broken_torch_is_explained_and_not_probed(machine, check, vers
 
 def test_an_import_broken_by_cann_is_blamed_on_set_env(machine, check):
     machine.ascend(sourced=False)
-    machine.install("torch", "2.9.0", "raise ImportError('libhccl.so: cannot open shared object file')")
-    machine.install("torch_npu", "2.9.0")
+    machine.install("torch", "2.14.0", "raise ImportError('libhccl.so: cannot open shared object file')")
+    machine.install("torch_npu", "2.14.0")
     report = check()
     assert kinds(report) == ["cann-not-loaded"]
     assert report.facts["CANN"] == "8.5.0, set_env.sh not sourced"
@@ -91,11 +91,11 @@ def test_an_import_broken_by_cann_is_blamed_on_set_env(machine, check):
 )
 def test_the_chip_decides_the_kernels_package_and_whether_it_trains(machine, check, soc, kernels, expected):
     machine.ascend(kernels=kernels)
-    machine.install("torch", "2.9.0", NPU_TORCH.format(soc=soc))
-    machine.install("torch_npu", "2.9.0")
+    machine.install("torch", "2.14.0", NPU_TORCH.format(soc=soc))
+    machine.install("torch_npu", "2.14.0")
     report = check()
     assert kinds(report) == expected
-    assert report.facts["torch_npu"] == "2.9.0, made for CANN 8.5.0"
+    assert report.facts["torch_npu"] == "2.14.0"
     assert report.facts["Ascend driver"] == "25.2.0"
     assert report.operators
 
@@ -103,8 +103,8 @@ def test_the_chip_decides_the_kernels_package_and_whether_it_trains(machine, che
 def test_little_disk_and_shared_memory(machine, check):
     machine.ascend()
     machine.write("dev/shm/x")
-    machine.install("torch", "2.9.0", NPU_TORCH.format(soc=223))
-    machine.install("torch_npu", "2.9.0")
+    machine.install("torch", "2.14.0", NPU_TORCH.format(soc=223))
+    machine.install("torch_npu", "2.14.0")
     assert set(kinds(check(free=64 << 20))) == {"disk-low", "shared-memory-low"}
 
 

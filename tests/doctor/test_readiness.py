@@ -27,7 +27,6 @@ def test_no_card_is_no_fault_even_with_the_vendors_tools_installed(machine):
         ("580.65.06", "9.0", CPU_BUILD, "cpu-only-torch", "cu130"),
         ("580.65.06", "7.0", CPU_BUILD, "cpu-only-torch", "cu126"),
         ("535.104.05", "8.0", CUDA_13, "driver-too-old", "cu126"),
-        ("470.82.01", "7.0", TorchBuild("2.8.0", "12.8"), "driver-too-old", "cu118"),
         (
             "580.65.06",
             "7.0",
@@ -81,11 +80,11 @@ def test_a_card_without_a_driver_counts_on_the_host_but_not_in_a_container(machi
     ("install", "build", "kind", "remedy"),
     [
         ({"sourced": False}, NPU_BUILD, "cann-not-loaded", "usr/local/Ascend/ascend-toolkit/set_env.sh`"),
-        ({}, CPU_BUILD, "torch-npu-missing", "torch-npu==2.9.0`"),
-        ({"cann": "9.0.0"}, TorchBuild("2.9.0", "12.8", torch_npu="2.9.0"), "cuda-torch-on-ascend", "torch==2.9.0 "),
-        ({}, TorchBuild("2.10.0+cpu", torch_npu="2.9.0"), "torch-npu-mismatch", "torch==2.9.0 "),
-        ({"cann": "8.3.RC1"}, NPU_BUILD, "cann-too-old", "torch-npu==2.8.0`"),
-        ({"cann": "8.0.RC2"}, CPU_BUILD, "torch-npu-missing", "Install CANN 9.1.0"),
+        ({}, CPU_BUILD, "torch-npu-missing", "torch-npu==2.14.0`"),
+        ({"cann": "9.0.0"}, TorchBuild("2.9.0", "12.8", torch_npu="2.9.0"), "cuda-torch-on-ascend", "torch==2.14.0 "),
+        ({}, TorchBuild("2.10.0+cpu", torch_npu="2.9.0"), "torch-npu-mismatch", "torch==2.14.0 "),
+        ({"cann": "8.3.RC1"}, NPU_BUILD, "cann-too-old", "Install CANN 9.2.0"),
+        ({"cann": "8.0.RC2"}, CPU_BUILD, "torch-npu-missing", "Install CANN 9.2.0"),
         ({}, TorchBuild("2.15.0", torch_npu="2.15.0.post1"), "npu-does-not-start", "npu-smi info"),
     ],
 )
@@ -133,12 +132,12 @@ def test_npu_smi_tables_of_each_generation(machine, rows, expected):
 
 
 def test_an_old_torch_gets_an_upgrade_that_suits_the_driver(machine):
-    assert outdated_torch("2.10.0+cpu", "en", machine.root) is None
-    assert outdated_torch("2.7.0a0+nv25.03", "en", machine.root) is None
-    machine.nvidia("470.82.01")
+    assert outdated_torch("2.16.0+cpu", "en", machine.root) is None
+    assert outdated_torch("2.11.0a0+nv26.02", "en", machine.root) is None
+    machine.nvidia("535.104.05")
     found = outdated_torch("2.0.1+cu117", "zh", machine.root)
-    assert "2.7" in found.cause
-    assert "whl/cu118" in found.remedy
+    assert "2.11" in found.cause
+    assert "whl/cu126" in found.remedy
 
 
 def test_describing_torch_keeps_the_reason_that_cuda_did_not_start():

@@ -4,12 +4,10 @@ from tunewright.errors import DeviceError, RecipeError
 from tunewright.hardware import (
     CARDS,
     ascend_chip,
-    cann_releases_for,
     cuda_wheel_for,
     find_card,
     has_kernels_for,
     release,
-    torch_npu_releases_for,
 )
 
 WITHOUT_BF16 = {"v100-16g": 16, "v100-32g": 32, "t4": 16, "ascend-910a": 32, "ascend-310p": 48}
@@ -67,13 +65,6 @@ def test_the_unsupported_soc_marker_is_refused():
         ascend_chip(-1)
 
 
-def test_pairings_tell_unknown_from_known():
-    assert torch_npu_releases_for("8.0.RC3.alpha003")[0] == "2.4.0"
-    assert torch_npu_releases_for("11.0.0") == ()
-    assert cann_releases_for("2.7.1.post2+git1234") == ("8.5.0",)
-    assert cann_releases_for("2.15.0.post1") == ()
-
-
 @pytest.mark.parametrize(
     ("driver", "capability", "cuda"),
     [
@@ -81,9 +72,8 @@ def test_pairings_tell_unknown_from_known():
         ("580.65.06", 70, "12.6"),
         ("535.104.05", 80, "12.6"),
         ("570.86", 120, "12.8"),
-        ("470.82.01", 70, "11.8"),
-        ("418.67", 70, None),
-        ("470.82.01", 37, None),
+        ("470.82.01", 70, None),
+        ("580.65.06", 37, None),
     ],
 )
 def test_the_wheel_fits_driver_and_card(driver, capability, cuda):

@@ -107,7 +107,6 @@ def test_kto_is_the_papers_and_trls_with_a_baseline_over_the_whole_step(recipe, 
     assert 1 < figures["kl"] == pytest.approx(papers.divergence(model, spoilt, step).item(), rel=1e-4)
     bad = [0.2 * papers.ratio(model, spoilt, row, "chosen").item() for row in step if not row["label"]]
     assert figures["rewards/rejected"] == pytest.approx(np.mean(bad), rel=1e-4)
-    pytest.importorskip("trl", minversion="1.21")  # Python 3.10 gets an older one, with another baseline
     theirs = trl_loss("KTOTrainer", "KTOConfig", recipe, model, ["prompt", "completion", "label"], spoilt)
     bench.assert_equals(theirs, model)
 

@@ -101,7 +101,7 @@ def write_video(path, frames, codec="ffv1", pixel_format="bgr0"):
     """By default with no loss."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=FPS)
-        (stream.width, stream.height), stream.pix_fmt = frames[0].size, pixel_format
+        (stream.cctx.width, stream.cctx.height), stream.cctx.pix_fmt = frames[0].size, pixel_format
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())

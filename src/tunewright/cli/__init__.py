@@ -1,7 +1,9 @@
 """The `tunewright` command. Subcommands import what they need when they run, so help and typos answer at once."""
 
+import atexit
 import gc
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -229,6 +231,12 @@ def version() -> None:
     print(f"tunewright {tunewright.__version__}")
 
 
+def _silence_the_end() -> None:
+    """Triton's bindings would report as leaks the objects that were left uncollected."""
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for what the locale cannot spell, as on standard error
@@ -238,6 +246,7 @@ def main() -> None:
         words = ["--help" if words[0] == "help" else "version"]
     elif words and words[0] not in ("-h", "--help") and (words[0].startswith("-") or Path(words[0]).suffix):
         words = ["train", *words]
+    atexit.register(_silence_the_end)  # first, so that it runs after the libraries' own
     try:
         app(words, prog_name="tunewright")
     finally:

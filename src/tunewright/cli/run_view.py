@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn
@@ -24,7 +24,7 @@ class RunView(Observer):
         self._latest: Progress | None = None
         self._last_line = time.monotonic()
 
-    def __enter__(self) -> "RunView":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Sequence
 from functools import cached_property
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import typer
 
@@ -35,7 +35,7 @@ class Session:
         self.log = LogFile(self._secrets)
         self._has_libraries = False
 
-    def __enter__(self) -> "Session":
+    def __enter__(self) -> Self:
         ours = logging.getLogger("tunewright")
         ours.setLevel(logging.DEBUG)
         ours.addHandler(Notes(logging.ERROR if is_follower() else logging.INFO, self._secrets))

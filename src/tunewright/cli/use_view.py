@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
@@ -23,7 +23,7 @@ class AnswerCounter:
         self._bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, expand=True)
         self._task = self._bar.add_task("")
 
-    def __enter__(self) -> "AnswerCounter":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from typing import Self
 
 import numpy as np
 import xxhash
@@ -28,7 +29,7 @@ class Samples:
         self._store_starts = [0, *accumulate(map(len, stores))]
 
     @classmethod
-    def of_rows(cls, stores: Sequence[TokenStore]) -> "Samples":
+    def of_rows(cls, stores: Sequence[TokenStore]) -> Self:
         """Every stored row as one sample."""
         bounds = bounds_of(_joined(stores, "sequences"))
         return cls(stores, np.arange(bounds[-1], dtype=np.int32), bounds)

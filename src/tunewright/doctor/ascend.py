@@ -12,12 +12,11 @@ from tunewright.doctor.finding import Finding, Language, finding, phrase
 from tunewright.doctor.torch_build import TorchBuild
 from tunewright.hardware import (
     ASCEND_CHIPS,
-    CANN_PAIRINGS,
-    MINIMUM_TORCH,
+    OLDEST_CANN,
+    RECOMMENDED_CANN,
+    RECOMMENDED_TORCH_NPU,
     AscendChip,
-    cann_releases_for,
     release,
-    torch_npu_releases_for,
 )
 
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
@@ -88,15 +87,13 @@ def _version_in(folder: Path, pattern: str) -> str | None:
 
 
 def install_command(host: AscendHost, lang: Language) -> str:
-    """How to get the newest torch and torch_npu that go with the installed CANN, or a CANN that has such a pair."""
-    paired = [npu for npu in torch_npu_releases_for(host.cann or "") if release(npu) >= MINIMUM_TORCH]
-    newest_cann, newest = next(iter(CANN_PAIRINGS.items()))
-    npu = (paired or newest)[0]
-    torch = ".".join(map(str, release(npu)))
-    command = f"pip install --force-reinstall torch=={torch} --index-url {_CPU_WHEELS} && pip install torch-npu=={npu}"
-    if paired or release(host.cann or "")[:2] >= release(newest_cann)[:2]:
+    """How to get a torch and a torch_npu that go together, and if need be a CANN that takes them."""
+    version = RECOMMENDED_TORCH_NPU
+    torch = f"pip install --force-reinstall torch=={version} --index-url {_CPU_WHEELS}"
+    command = f"{torch} && pip install torch-npu=={version}"
+    if release(host.cann or "")[:2] >= release(OLDEST_CANN)[:2]:
         return phrase("run", lang, command=command)
-    return phrase("install-cann-then-run", lang, cann=newest_cann, command=command)
+    return phrase("install-cann-then-run", lang, cann=RECOMMENDED_CANN, command=command)
 
 
 def why_unavailable(build: TorchBuild, host: AscendHost, lang: Language) -> Finding:
@@ -121,15 +118,13 @@ def why_unavailable(build: TorchBuild, host: AscendHost, lang: Language) -> Find
 
 
 def pairing_fault(build: TorchBuild, host: AscendHost, lang: Language) -> Finding | None:
-    """Only a pairing that is known to be wrong: one that the vendor's table lacks is merely unknown."""
     if not build.torch_npu:
         return None
     versions = {"torch": build.version, "torch_npu": build.torch_npu, "install": install_command(host, lang)}
     if release(build.version)[:3] != release(build.torch_npu)[:3]:
         return finding("torch-npu-mismatch", lang, **versions)
-    wanted = cann_releases_for(build.torch_npu)
-    if wanted and host.cann and release(host.cann)[:2] < release(wanted[0])[:2]:
-        return finding("cann-too-old", lang, cann=host.cann, wanted=wanted[0], **versions)
+    if host.cann and release(host.cann)[:2] < release(OLDEST_CANN)[:2]:
+        return finding("cann-too-old", lang, cann=host.cann, wanted=OLDEST_CANN, **versions)
     return None
 
 

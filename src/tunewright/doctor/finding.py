@@ -4,7 +4,7 @@ import functools
 import locale
 import os
 import re
-import sys
+import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.resources import files
@@ -12,11 +12,6 @@ from typing import Any, Literal
 
 from tunewright.credentials import without_credentials
 from tunewright.errors import RecipeError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 Language = Literal["en", "zh"]
 UNKNOWN = "unknown"

@@ -14,7 +14,7 @@ from tunewright.doctor.finding import Finding, Language, finding, phrase, quotab
 from tunewright.doctor.probe import OperatorResult, probe_operators
 from tunewright.doctor.readiness import ROOT, outdated_torch, torch_install, unusable_card
 from tunewright.doctor.torch_build import TorchBuild, inspect_torch
-from tunewright.hardware import ASCEND_CHIPS, AscendChip, cann_releases_for, host_memory, usable_cores
+from tunewright.hardware import ASCEND_CHIPS, AscendChip, host_memory, usable_cores
 
 _GIB = 2**30
 _LEAST_SHARED_MEMORY = _GIB // 2
@@ -139,9 +139,7 @@ def _ascend_facts(build: TorchBuild, host: ascend.AscendHost, chip: AscendChip |
     yield "CANN", f"{host.cann or 'not found'}, set_env.sh {'sourced' if host.sourced else 'not sourced'}"
     yield "CANN kernels", " ".join(host.kernels) or "none"
     if build.torch_npu:
-        released_with = " or ".join(cann_releases_for(build.torch_npu))
-        pairing = f"made for CANN {released_with}" if released_with else "pairing unknown"
-        yield "torch_npu", f"{build.torch_npu}, {pairing}"
+        yield "torch_npu", build.torch_npu
 
 
 def _host_facts(space: dict[str, tuple[Path, int]]) -> Iterator[tuple[str, str]]:

@@ -2,11 +2,11 @@
 
 from tunewright.hardware.ascend import (
     ASCEND_CHIPS,
-    CANN_PAIRINGS,
+    OLDEST_CANN,
+    RECOMMENDED_CANN,
+    RECOMMENDED_TORCH_NPU,
     AscendChip,
     ascend_chip,
-    cann_releases_for,
-    torch_npu_releases_for,
 )
 from tunewright.hardware.cards import CARDS, Card, find_card
 from tunewright.hardware.host import host_memory, usable_cores
@@ -15,21 +15,21 @@ from tunewright.hardware.versions import MINIMUM_TORCH, release
 
 __all__ = [
     "ASCEND_CHIPS",
-    "CANN_PAIRINGS",
     "CARDS",
     "CUDA_WHEELS",
     "MINIMUM_TORCH",
+    "OLDEST_CANN",
+    "RECOMMENDED_CANN",
+    "RECOMMENDED_TORCH_NPU",
     "AscendChip",
     "Card",
     "CudaWheel",
     "ascend_chip",
-    "cann_releases_for",
     "cuda_wheel_for",
     "find_card",
     "has_kernels_for",
     "host_memory",
     "minimum_driver",
     "release",
-    "torch_npu_releases_for",
     "usable_cores",
 ]

@@ -1,7 +1,6 @@
 """Ascend chips by SoC number, and which torch_npu goes with which CANN."""
 
 from dataclasses import dataclass
-from types import MappingProxyType
 
 from tunewright.errors import DeviceError
 
@@ -32,23 +31,9 @@ ASCEND_CHIPS = (
     AscendChip("950", range(260, 1000), bf16=True, saturates=False, fused_attention=True, trains=True, kernels="950"),
 )
 
-# From the compatibility table of torch_npu. Each release needs the torch of the same number, without `.postN`.
-CANN_PAIRINGS = MappingProxyType(
-    {
-        "9.1.0": ("2.12.0", "2.11.0", "2.10.0.post4", "2.9.0.post6", "2.7.1.post8"),
-        "9.0.0": ("2.9.0.post2", "2.8.0.post4", "2.7.1.post4"),
-        "8.5.0": ("2.9.0", "2.8.0.post2", "2.7.1.post2", "2.6.0.post5"),
-        "8.3.RC1": ("2.8.0", "2.7.1", "2.6.0.post3", "2.1.0.post17"),
-        "8.2.RC1": ("2.6.0", "2.5.1.post1", "2.1.0.post13"),
-        "8.1.RC1": ("2.5.1", "2.4.0.post4", "2.3.1.post6", "2.1.0.post12"),
-        "8.0.0": ("2.4.0.post2", "2.3.1.post4", "2.1.0.post10"),
-        "8.0.RC3": ("2.4.0", "2.3.1.post2", "2.1.0.post8"),
-        "8.0.RC2": ("2.3.1", "2.2.0.post2", "2.1.0.post6"),
-        "8.0.RC1": ("2.2.0", "2.1.0.post4"),
-        "7.0.0": ("2.1.0",),
-        "7.0.RC1": ("2.1.0.rc1",),
-    }
-)
+# From the release notes of TorchNPU 26.2, the first with builds for Python 3.14. Each torch_npu needs the torch of the
+# same number, without `.postN`.
+RECOMMENDED_TORCH_NPU, RECOMMENDED_CANN, OLDEST_CANN = "2.14.0", "9.2.0", "8.5.0"
 
 
 def ascend_chip(soc: int) -> AscendChip:
@@ -60,15 +45,3 @@ def ascend_chip(soc: int) -> AscendChip:
         f"torch_npu does not recognise this Ascend chip (SoC number {soc}).",
         "Install a newer torch_npu with its CANN; `tunewright doctor` shows what is installed.",
     )
-
-
-def torch_npu_releases_for(cann: str) -> tuple[str, ...]:
-    """Newest first. Empty for a CANN that the table lacks, which is unknown rather than wrong."""
-    line = cann.upper().split(".")[:3]  # 8.0.RC3.alpha003 belongs to 8.0.RC3
-    return CANN_PAIRINGS.get(".".join(line), ())
-
-
-def cann_releases_for(torch_npu: str) -> tuple[str, ...]:
-    """The CANN that this exact torch_npu was released with; empty if the table lacks it."""
-    public = torch_npu.partition("+")[0]
-    return tuple(cann for cann, releases in CANN_PAIRINGS.items() if public in releases)

@@ -20,12 +20,11 @@ class CudaWheel:
         return f"https://download.pytorch.org/whl/cu{self.cuda.replace('.', '')}"
 
 
-# Official builds of torch 2.7 and later, best first. The CUDA 11.8 line ends at torch 2.7.1.
+# Official builds of torch 2.11 and later, best first.
 CUDA_WHEELS = (
     CudaWheel("13.0", range(75, 130)),
     CudaWheel("12.6", range(50, 100)),
     CudaWheel("12.8", range(75, 130)),
-    CudaWheel("11.8", range(50, 100)),
 )
 
 

@@ -11,6 +11,7 @@ DEFAULTS = {
     "LRU_CACHE_CAPACITY": "1",
     # On Hopper torch would prefer cuDNN's attention, which is prepared anew for each length, so for each token made.
     "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
+    "TRITON_DEFAULT_FP_FUSION": "1",  # its default is about to change, and it warns until one is chosen
 }
 
 

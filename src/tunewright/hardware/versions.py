@@ -2,7 +2,7 @@
 
 import re
 
-MINIMUM_TORCH = (2, 7)
+MINIMUM_TORCH = (2, 11)
 
 
 def release(version: str) -> tuple[int, ...]:

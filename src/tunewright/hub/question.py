@@ -3,14 +3,11 @@
 import time
 from collections.abc import Callable
 from threading import Thread
-from typing import Generic, TypeVar
-
-Answer = TypeVar("Answer")
 
 WAIT_WITH_CACHE, WAIT_WITHOUT_CACHE = 2.0, 20.0  # seconds
 
 
-class Question(Generic[Answer]):
+class Question[Answer]:
     """Asked at once, on a thread. A client's timeout covers neither its retries nor a name that will not resolve."""
 
     def __init__(self, request: Callable[[], Answer]) -> None:

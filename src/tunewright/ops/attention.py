@@ -57,9 +57,9 @@ def _by_kv_head(states: Tensor, kv_heads: int) -> Tensor:
 
 def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
     """In fp32. Operands that came from bf16 lose nothing by going back to it, which lets a CPU use its fast product."""
-    onednn = getattr(torch.backends.mkldnn, "matmul", None)  # since torch 2.9
-    if onednn is None or query.dtype != torch.bfloat16 or not query.is_cpu:
+    if query.dtype != torch.bfloat16 or not query.is_cpu:
         return torch.bmm(query.float() * scale, key.float().mT)
+    onednn = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     usual, onednn.fp32_precision = onednn.fp32_precision, "bf16"
     try:
         return torch.baddbmm(

@@ -1,6 +1,7 @@
 """The recipe's ways to hold weights and optimizer state in fewer bytes."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from tunewright.planning.shape import ModelShape
 from tunewright.recipe import Recipe
@@ -16,7 +17,7 @@ class Savers:
     pure_bf16: bool = False
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Savers":
+    def of(cls, recipe: Recipe) -> Self:
         model, optimizer = recipe.model, recipe.optimizer
         return cls(model.quantization_bit, model.double_quantization, optimizer.optim, optimizer.pure_bf16)
 

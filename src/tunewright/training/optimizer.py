@@ -100,10 +100,7 @@ class Optimizer:
     def gradients(self) -> list[Tensor]:
         """Zeros for a parameter that the step did not reach, so that which rank had which sample changes nothing."""
         for name, tensor in self.tensors.items():
-            parameter = self.parameters[name]
-            if isinstance(parameter, DTensor):  # before torch 2.10, FSDP replaces a padded shard at the first forward
-                tensor.data = parameter.to_local().data
-            gradient = parameter.grad
+            gradient = self.parameters[name].grad
             tensor.grad = torch.zeros_like(tensor) if gradient is None else _local(gradient)
         return [tensor.grad for tensor in self.tensors.values() if tensor.grad is not None]
 

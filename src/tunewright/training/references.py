@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +34,7 @@ class References:
     seconds: float = 0.0
 
     @classmethod
-    def load(cls, checkpoint: Path) -> "References":
+    def load(cls, checkpoint: Path) -> Self:
         return cls(load_file(checkpoint / REFERENCES) if (checkpoint / REFERENCES).is_file() else {})
 
     def save(self, checkpoint: Path) -> None:

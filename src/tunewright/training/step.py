@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -24,7 +23,6 @@ from tunewright.training.micro_batches import MicroBatch, cut
 from tunewright.training.ranks.dealing import costs, deal
 
 logger = logging.getLogger(__name__)
-Result = TypeVar("Result")
 Grouping = Callable[[Sequence[Sample]], list[Sample]]
 
 
@@ -137,7 +135,7 @@ class Stepper:
             self.within_memory(largest_micro_batch)
             self.engine.discard()
 
-    def within_memory(self, work: Callable[[], Result]) -> Result:
+    def within_memory[Result](self, work: Callable[[], Result]) -> Result:
         """When memory runs out, say because another process took some, redoes `work` in smaller pieces."""
         device = self.engine.scorer.device
         while True:

@@ -23,8 +23,6 @@ Group = dict[str, Any]
 def require_update_rule(settings: OptimizerSettings) -> None:
     if settings.optim == "adamw_8bit" and not find_spec("bitsandbytes"):
         raise RecipeError("optim: adamw_8bit needs bitsandbytes.", "Run: pip install 'tunewright[quantization]'")
-    if settings.optim == "muon" and not hasattr(torch.optim, "Muon"):
-        raise RecipeError("optim: muon needs torch 2.9 or later.", "Upgrade torch, or use optim: adamw.")
 
 
 def make_update_rule(

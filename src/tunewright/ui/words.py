@@ -2,7 +2,7 @@
 
 import io
 import re
-import sys
+import tomllib
 from datetime import datetime
 from importlib.resources import files
 from typing import Any
@@ -15,11 +15,6 @@ from tunewright.planning.summary import gib
 from tunewright.recipe import FIELDS
 from tunewright.ui.form import as_text, faults_by_key
 from tunewright.ui.jobs import Failure
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 
 class Words:

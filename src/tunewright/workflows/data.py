@@ -112,7 +112,7 @@ def _shared_share(samples: Samples, per_step: int, seed: int) -> float:
     generator = np.random.default_rng(seed)
     shared = total = 0
     for _ in range(min(32, -(-len(samples) // per_step))):
-        step = generator.choice(len(samples), min(per_step, len(samples)), replace=False)
+        step = generator.choice(len(samples), min(per_step, len(samples)), replace=False).tolist()
         # In sorted order, a sequence shares the most with the one just before it.
         identities = (sequence.identities().astype(np.int32) for index in step for sequence in samples[index])
         sequences = sorted(identities, key=np.ndarray.tobytes)

@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-import sys
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,10 +27,7 @@ def package_file(package, path):
     spec = find_spec(package)
     if spec is None:
         pytest.skip(f"needs the dev extra's {package}")
-    file = Path(spec.origin).parent / path
-    if sys.version_info < (3, 11) and not file.exists():
-        pytest.skip(f"the releases of {package} that have {path} need Python 3.11")
-    return file
+    return Path(spec.origin).parent / path
 
 
 def published_template(name):

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -61,7 +61,7 @@ class TokenBlock:
     media: dict[int, tuple[Placed, ...]]  # of the sequences that have any
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], positions: Sequence[int]) -> "TokenBlock":
+    def of(cls, samples: Sequence[Sample], positions: Sequence[int]) -> Self:
         sequences = [sequence for sample in samples for sequence in sample]
         lengths = np.array([len(sequence.ids) for sequence in sequences], np.int32)
         labelled = np.concatenate([sequence.labelled for sequence in sequences])

@@ -13,13 +13,11 @@ import traceback
 from collections.abc import Callable, Generator, Iterable
 from itertools import chain, islice
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from typing import Any
 
 from tunewright.errors import TunewrightError
 from tunewright.hardware import usable_cores
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 MOST_WORKERS = 16  # about as many as one reading process can feed
 
 
@@ -29,7 +27,7 @@ def worker_count(requested: int | None) -> int:
     return min(usable_cores(), requested or MOST_WORKERS)
 
 
-def ordered_map(
+def ordered_map[Task, Result](
     function: Callable[[Task], Result], tasks: Iterable[Task], workers: int
 ) -> Generator[Result, None, None]:
     tasks = iter(tasks)

@@ -10,7 +10,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +41,7 @@ class BytePairTokenizer:
         self._normalizes = normalizes
 
     @classmethod
-    def twin_of(cls, backend: Tokenizer) -> "BytePairTokenizer | None":
+    def twin_of(cls, backend: Tokenizer) -> Self | None:
         """None unless it would give the same tokens. It takes most of a second to make."""
         state = json.loads(backend.to_str())
         pattern, normalizer = _pattern(state["pre_tokenizer"]), state["normalizer"]
@@ -61,7 +61,8 @@ class BytePairTokenizer:
         ends = self._lengths[ids].cumsum()  # in bytes
         if ends[-1] != len(text.encode()):
             return None
-        return ids, ends.searchsorted([len(text[:character].encode()) for character in characters], "right").tolist()
+        offsets = [len(text[:character].encode()) for character in characters]
+        return ids, [*ends.searchsorted(offsets, "right").tolist()]
 
 
 def _pattern(pre_tokenizer: dict[str, Any] | None) -> str | None:

@@ -81,7 +81,7 @@ def _opened(file: str) -> Iterator[Any]:
         # With no protocol allowed, a playlist cannot send FFmpeg to another file or to a host.
         with open_reference(file) as content, av.open(content, options={"protocol_whitelist": "none"}) as container:
             stream = container.streams.video[0]
-            if stream.width * stream.height > MAX_PIXELS:
+            if stream.cctx.width * stream.cctx.height > MAX_PIXELS:
                 raise too_large(file)
             yield stream
     except UnusableRow:

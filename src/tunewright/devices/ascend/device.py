@@ -108,7 +108,7 @@ class AscendDevice(Device):
         scaler: torch.amp.GradScaler = self._npu.amp.GradScaler(enabled=enabled or not self.exact_fp32)
         return scaler
 
-    def upload(self, array: NDArray[np.int64]) -> Tensor:
+    def upload(self, array: NDArray[np.integer]) -> Tensor:
         # A blocking copy would wait for the launch queue to drain.
         return torch.from_numpy(array).pin_memory().to(self.torch_device, non_blocking=True)
 

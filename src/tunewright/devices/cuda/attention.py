@@ -19,7 +19,7 @@ CAUSAL_FROM_BOTTOM_RIGHT = 2  # CustomMaskType in torch's mem_eff_attention/kern
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
     """Torch's variable-length FlashAttention, whose causal mask is aligned bottom-right.
 
-    This is the operator under `torch.nn.attention.varlen.varlen_attn`, which older releases lack.
+    This is the operator under `torch.nn.attention.varlen.varlen_attn`, whose arguments vary by release.
     """
     width = query.shape[-1]
     if rule.softcap or width != value.shape[-1] or width % 8 or width > 256:

@@ -146,19 +146,21 @@ def _softmax_kernel(
     index = tl.program_id(0)
     row, target = logits + index.to(tl.int64) * WIDTH, tl.load(targets + index)
     chosen = _scores(tl.load(row + target).to(tl.float32), SCALE, SOFTCAP)
-    highest, total = chosen, 0.0
+    highest, others = chosen, 0.0  # summed apart from the target, so that a sure label's slope is no difference
     for start in range(0, WIDTH, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        scores = tl.where(column < WIDTH, _scores(_load(row + column, column < WIDTH), SCALE, SOFTCAP), -float("inf"))
+        scores = _scores(_load(row + column, column < WIDTH), SCALE, SOFTCAP)
+        scores = tl.where((column < WIDTH) & (column != target), scores, -float("inf"))
         higher = tl.maximum(highest, tl.max(scores))
-        total = total * tl.exp(highest - higher) + tl.sum(tl.exp(scores - higher))
+        others = others * tl.exp(highest - higher) + tl.sum(tl.exp(scores - higher))
         highest = higher
+    total = others + tl.exp(chosen - highest)
     tl.store(log_probs + index, chosen - highest - tl.log(total))
     tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
     for start in range(0, WIDTH, BLOCK):
         column = start + tl.arange(0, BLOCK)
         scores = _scores(_load(row + column, column < WIDTH), SCALE, SOFTCAP)
-        slope = tl.where(column == target, 1.0, 0.0) - tl.exp(scores - highest) / total
+        slope = tl.where(column == target, others, -tl.exp(scores - highest)) * (1 / total)
         if SOFTCAP is not None:
             slope *= 1 - (scores / SOFTCAP) * (scores / SOFTCAP)
         _store(row + column, slope * (SLOPE_SCALE * SCALE), column < WIDTH)

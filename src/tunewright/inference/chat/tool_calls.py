@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tunewright.data.conversation import Message
 from tunewright.data.encoding.reasoning import CLOSE
@@ -37,7 +37,7 @@ class CallSyntax:
         self._opening, self._joint, self._markup = opening, joint, markup
 
     @classmethod
-    def learn(cls, write: Write) -> "CallSyntax | None":
+    def learn(cls, write: Write) -> Self | None:
         """None for a syntax that does not read back as it was written."""
         plain = write({"role": "assistant", "content": _TEXTS[0]}, [_tool(_TEXTS)]).partition(_TEXTS[0])[0]
         texts, numbers = (write(_call(values), [_tool(values)]) for values in (_TEXTS, (_NUMBER, _NUMBER)))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ class Drift:
     kept: float  # the share of that effect which the export has
 
     @classmethod
-    def of(cls, base: Tensor, tuned: Tensor, exported: Tensor) -> "Drift":
+    def of(cls, base: Tensor, tuned: Tensor, exported: Tensor) -> Self:
         tuned, exported = (logits[:, : base.shape[1]] for logits in (tuned, exported))  # an adapter may add tokens
         if not tuned.isfinite().all():
             raise TunewrightError(

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -30,7 +30,7 @@ class Sampling:
     skip_special_tokens: bool = True
 
     @classmethod
-    def of(cls, settings: GenerationSettings, samples_if_unset: bool) -> "Sampling":
+    def of(cls, settings: GenerationSettings, samples_if_unset: bool) -> Self:
         samples = samples_if_unset if settings.do_sample is None else settings.do_sample
         return cls(
             max_tokens=settings.max_new_tokens,

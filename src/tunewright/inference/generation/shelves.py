@@ -6,7 +6,6 @@ A row that outgrows its shelf moves to the next. The last row of a shelf takes t
 """
 
 from collections.abc import Hashable, Mapping
-from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +16,6 @@ from tunewright.ops.attention import AttentionRule
 from tunewright.ops.forest import Upload
 
 SMALLEST = 64
-Row = TypeVar("Row", bound=Hashable)
 # By layer, and 0 for keys or 1 for values: [kv_heads, token, d]. A layer with a window may give only its last tokens.
 States = Mapping[tuple[int, int], Tensor]
 
@@ -26,7 +24,7 @@ def capacity_for(tokens: int) -> int:
     return max(SMALLEST, 1 << (tokens - 1).bit_length())
 
 
-class _Shelf(Generic[Row]):
+class _Shelf[Row: Hashable]:
     def __init__(self, capacity: int, like: States) -> None:
         self.rows: list[Row] = []
         self.lengths: list[int] = []
@@ -87,7 +85,7 @@ class _Shelf(Generic[Row]):
         return self._views[window]
 
 
-class Shelves(Generic[Row]):
+class Shelves[Row: Hashable]:
     def __init__(self) -> None:
         self._shelves: dict[int, _Shelf[Row]] = {}  # by capacity
 

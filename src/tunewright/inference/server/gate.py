@@ -36,7 +36,7 @@ class Gate:
         try:
             self._check(scope["method"], Headers(scope=scope))
             body = await asyncio.wait_for(_body(receive), BODY_SECONDS)
-        except asyncio.TimeoutError:
+        except TimeoutError:
             await error_response(ApiError(408, f"The body took over {BODY_SECONDS} seconds."))(scope, receive, send)
         except ApiError as error:
             await error_response(error)(scope, receive, send)

@@ -1,6 +1,6 @@
 """How a step is computed. What is left unset, the plan chooses."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -37,7 +37,7 @@ class ComputeSettings(Section):
         return False if self.disable_gradient_checkpointing else self.gradient_checkpointing
 
     @model_validator(mode="after")
-    def _check_contradictions(self) -> "ComputeSettings":
+    def _check_contradictions(self) -> Self:
         if self.bf16 and self.fp16 and self.precision == "auto":
             raise ValueError("bf16 and fp16 are both true; keep one")
         if self.gradient_checkpointing and self.disable_gradient_checkpointing:

@@ -1,7 +1,7 @@
 """Which rows are used, and how they become tokens."""
 
 import math
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import model_validator
 
@@ -40,7 +40,7 @@ class DataSettings(Section):
     preprocessing_num_workers: OptionalLimit = setting(None, "Most processes that prepare data. Unset: automatic.")
 
     @model_validator(mode="after")
-    def _check_sources(self) -> "DataSettings":
+    def _check_sources(self) -> Self:
         if self.val_size and self.eval_dataset:
             raise ValueError("val_size and eval_dataset both give evaluation data; keep one")
         if self.streaming and 0 < self.val_size < 1:
@@ -77,7 +77,7 @@ class EncodingSettings(Section):
     video_maxlen: int = setting(128, "Most frames taken from a video.", ge=1)
 
     @model_validator(mode="after")
-    def _check_masks(self) -> "EncodingSettings":
+    def _check_masks(self) -> Self:
         if self.train_on_prompt and self.mask_history:
             raise ValueError("train_on_prompt and mask_history contradict each other; keep one")
         if self.stage != "sft" and (self.train_on_prompt or self.mask_history):

@@ -1,6 +1,6 @@
 """Which model is loaded, and which of its weights learn."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import SecretStr, model_validator
 
@@ -68,7 +68,7 @@ class TuningSettings(Section):
         return 2.0 * self.lora_rank if self.lora_alpha is None else self.lora_alpha
 
     @model_validator(mode="after")
-    def _adapters_need_lora(self) -> "TuningSettings":
+    def _adapters_need_lora(self) -> Self:
         if self.adapter_name_or_path and self.finetuning_type != "lora":
             raise ValueError(f"adapter_name_or_path needs finetuning_type: lora, not {self.finetuning_type}")
         return self

@@ -1,7 +1,7 @@
 """How many steps are taken, and how each moves the weights."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
@@ -72,7 +72,7 @@ class OptimizerSettings(Section):
         return checked_arguments(name, arguments) if name else arguments
 
     @model_validator(mode="after")
-    def _floor_is_given(self) -> "OptimizerSettings":
+    def _floor_is_given(self) -> Self:
         floors = self.lr_scheduler_kwargs.keys() & {"min_lr", "min_lr_rate"}
         if self.lr_scheduler_type.endswith("with_min_lr") and len(floors) != 1:
             raise ValueError(f"{self.lr_scheduler_type} needs one of min_lr and min_lr_rate in lr_scheduler_kwargs")

@@ -6,8 +6,6 @@ import torch
 from torch import nn
 
 from tunewright.devices import Device
-from tunewright.errors import DeviceError
-from tunewright.hardware import release
 from tunewright.models.assembly import after_structure
 from tunewright.models.scoring.scorer import Scorer
 from tunewright.models.weights.loading import dtype_for_trainable, place
@@ -48,12 +46,6 @@ def start_engine(
         model = placed(device.torch_device)
         return ReplicatedEngine(make_scorer(model), optimizer(model, ALONE), group)
 
-    mixed = memory.frozen_bytes > 0 and dtype != dtype_for_trainable(recipe.optimizer, dtype)
-    if memory.shards_frozen and not on_deepspeed and mixed and release(torch.__version__) < (2, 8):
-        raise DeviceError(
-            "Before torch 2.8, FSDP2 cannot shard 16-bit frozen weights beside fp32 trainable ones.",
-            "Upgrade torch, or set sharding=zero2 or engine=deepspeed.",
-        )
     model = mirrored(group, lambda: placed(torch.device("cpu")), lambda model: after_structure(model, recipe))
     ensure_process_group(device)
     if on_deepspeed:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -36,13 +35,6 @@ def shard(units: Iterable[nn.Module], memory: MemoryModel, device: Device, dtype
         )
 
 
-def _gloo_divisor(ranks: int) -> float:
-    """FSDP asks for the ranks' mean gradient, and torch 2.7's gloo silently gives it their sum."""
-    reduced = torch.empty(1)
-    dist.reduce_scatter_tensor(reduced, torch.ones(ranks), dist.ReduceOp.AVG)
-    return ranks / reduced.item()
-
-
 class Root(nn.Module):
     """FSDP2's outermost unit. It exists before the scorer does, which needs the weights in place."""
 
@@ -62,7 +54,6 @@ class FsdpEngine(ReplicatedEngine):
         super().__init__(scorer, optimizer, group)
         assert isinstance(root, FSDPModule)
         self._root, self._memory = root, memory
-        self._averaged_over = _gloo_divisor(group.size) if memory.card.is_host else group.size
 
     def forward(self, *arguments: object) -> Tensor:
         log_probs: Tensor = self._root(self.scorer, *arguments)
@@ -71,7 +62,7 @@ class FsdpEngine(ReplicatedEngine):
     def backward(self, loss: Tensor, last: bool) -> None:
         self._root.set_requires_gradient_sync(last or not self._memory.reduces_once)
         self._root.set_reshard_after_backward(last or self._memory.shards_frozen)
-        super().backward(loss * self._averaged_over, last)
+        super().backward(loss * self.group.size, last)  # FSDP takes the ranks' mean
 
     def begin(self) -> None:
         self._reshard()

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,6 @@ from tunewright.devices import Device
 from tunewright.errors import DeviceError, PeerFailure
 from tunewright.training.ranks.environment import MEETING_FOLDER, is_launched, local_ranks, number
 from tunewright.training.ranks.watchdog import Watchdog
-
-Value = TypeVar("Value")
 
 # Recipes set ddp_timeout to years, to outlast data preparation. Here only the inside of a step is timed.
 LONGEST_STEP_WAIT = 1800
@@ -53,7 +51,7 @@ class Group:
             dist.all_reduce(tensor)
         return tensor
 
-    def from_lead(self, make: Callable[[], Value]) -> Value:
+    def from_lead[Value](self, make: Callable[[], Value]) -> Value:
         """Runs `make` on rank 0 while the others wait, however long it takes, and gives all of them its result."""
         box = [make() if self.leads else None]
         if self.size > 1:

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 from pydantic import BaseModel, Field
@@ -71,10 +71,7 @@ class Manifest(Stored):
     sizes: dict[str, int]  # of the files in `digests`, which the earliest checkpoints lack
 
 
-StoredT = TypeVar("StoredT", bound=Stored)
-
-
-def read_stored(path: Path, kind: type[StoredT]) -> StoredT | None:
+def read_stored[StoredT: Stored](path: Path, kind: type[StoredT]) -> StoredT | None:
     """None for a file that is absent, damaged or someone else's."""
     try:
         fields = json.loads(path.read_bytes())
