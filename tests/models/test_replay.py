@@ -77,7 +77,9 @@ def sequences_of(samples):
 @pytest.mark.parametrize(
     ("family", "adapter"), [("qwen2", {}), ("qwen3", None), ("mistral", {"use_dora": True}), ("glm", {})], ids=str
 )
-def test_few_recordings_give_each_step_its_own_gradient(family, adapter, on, model_folder, tmp_path, monkeypatch):
+def test_few_recordings_give_each_step_its_own_gradient(
+    family, adapter, on, model_folder, tmp_path, monkeypatch, caplog
+):
     folder = model_folder(family)
     adapter = None if adapter is None else oracle.write_random_adapter(folder, tmp_path, **adapter)
     samples = oracle.encode(folder, tiny.conversations(24))
@@ -96,7 +98,21 @@ def test_few_recordings_give_each_step_its_own_gradient(family, adapter, on, mod
             model.zero_grad()
             for parameter in oracle.trainable(model).values():
                 parameter.data.mul_(1.1)
+    assert "one by one" not in caplog.text
     assert 1 < len(replay._recordings) < replay._calls / 2
+
+
+def test_layers_that_cannot_be_recorded_still_train(caplog):
+    def refusing(work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    layer, rows = torch.nn.Linear(4, 4), torch.randn(200, 4, requires_grad=True)
+    expected = torch.autograd.grad(layer(rows).square().sum(), [rows, *layer.parameters()])
+    replay = Replay(layer, list(layer.parameters()), refusing, 200)
+    for part in rows.split([150, 30, 20]):
+        replay(part).square().sum().backward()
+    torch.testing.assert_close([rows.grad, layer.weight.grad, layer.bias.grad], list(expected))
+    assert caplog.text.count("launched one by one") == 1
 
 
 def test_a_backward_pass_whose_memory_was_reused_is_refused():
@@ -130,7 +146,7 @@ def test_sizes_are_few_and_waste_little():
     ],
     ids=str,
 )
-def test_a_run_learns_the_same_with_recordings_as_without(settings, recipe, monkeypatch):
+def test_a_run_learns_the_same_with_recordings_as_without(settings, recipe, monkeypatch, caplog):
     if "quantization_bit" in settings:
         pytest.importorskip("bitsandbytes")
     calls, call = [], Replay.__call__
@@ -140,3 +156,4 @@ def test_a_run_learns_the_same_with_recordings_as_without(settings, recipe, monk
     assert not calls
     assert tunewright.train(recipe).metrics["train_loss"] == pytest.approx(expected, rel=0.02)
     assert len(calls) > 9
+    assert "one by one" not in caplog.text

@@ -89,6 +89,28 @@ def test_only_a_long_run_on_a_card_without_ready_kernels_is_compiled(device, exp
     assert [tunewright.plan(qwen2_7b, device=device, max_steps=n).plan.compiles for n in (2, 1000)] == expected
 
 
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, True),
+        ({"devices": 2, "quantization_bit": 4}, True),
+        ({"device": "rtx4090", "cutoff_len": 512}, True),
+        ({"device": "rtx4090"}, False),  # it must recompute
+        ({"cutoff_len": 4200}, False),
+        ({"device": "v100-32g"}, False),
+        ({"device": "ascend-910b2"}, False),
+        ({"devices": 2, "sharding": "zero2"}, False),
+        ({"precision": "fp32"}, False),
+        ({"gradient_checkpointing": True}, False),
+        ({"torch_compile": False}, False),
+    ],
+    ids=str,
+)
+def test_layers_are_replayed_only_where_they_can_be_recorded(changes, expected, qwen2_7b):
+    plan = tunewright.plan(qwen2_7b, **{"device": "h100"} | changes).plan
+    assert (plan.fits, plan.memory.replays) == (True, expected)
+
+
 def test_each_suggestion_for_fp8_is_a_recipe_that_fits(qwen2_7b):
     recipe = qwen2_7b | {"precision": "fp8"}
     assert tunewright.plan(recipe, device="h100").as_dict()["precision"] == "fp8"

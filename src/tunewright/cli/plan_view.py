@@ -40,7 +40,7 @@ def show_plan(console: Console, summary: PlanSummary) -> None:
     plan, memory = summary.plan, summary.plan.memory
     trained = f"{_count(memory.shape.trainable)} of {_count(memory.shape.parameters)} weights train"
     cards = f"{memory.devices} x {memory.card.name}" if memory.devices > 1 else memory.card.name
-    route = f"{memory.route.value}, compiled" if plan.compiles else memory.route.value
+    route = memory.route.value + ", compiled" * plan.compiles + ", CUDA graphs" * memory.replays
     rows = {
         "Model": f"{summary.model}: {summary.method}, {trained}",
         "Steps": f"{summary.steps:,} of {summary.samples_per_step:,} samples, from {summary.samples:,} samples",

@@ -5,6 +5,7 @@ launched at once, but has fixed sizes and addresses. So inputs are copied into b
 of a few sizes, each recorded when it first comes. No gradient flows into the added rows, so they change nothing.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from tunewright.planning.memory import replayed_rows
+
+logger = logging.getLogger(__name__)
 
 Work = Callable[[], None]
 Record = Callable[[Work], Work]  # notes what work launches, without doing it, and returns what launches that again
@@ -47,14 +50,26 @@ class Replay:
             if is_first:  # libraries set themselves up at their first call, which cannot be recorded
                 forward()
                 backward()
-            self._recordings[rows] = self._record(forward), self._record(backward)
+            self._recordings[rows] = self._recorded(forward, backward)
         # The parameters' gradients bypass autograd, so something else must ask for the backward pass.
         output: Tensor = _Replayed.apply(self, torch.empty(0, requires_grad=True), x, *others)
         return output
 
+    def _recorded(self, forward: Work, backward: Work) -> tuple[Work, Work]:
+        try:
+            return self._record(forward), self._record(backward)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            logger.debug("A recording failed", exc_info=True)
+            logger.warning("The layers cannot be recorded here, so their kernels are launched one by one.")
+            self._record = lambda work: work
+            return forward, backward
+
     def _passes(self, rows: int, x_needs_grad: bool) -> tuple[Work, Work]:
         ends: list[Tensor] = []
 
+        @torch.enable_grad()
         def forward() -> None:
             x, *others = (part[:rows].detach() for part in self._inputs)
             ends[:] = x.requires_grad_(x_needs_grad), self._layers(x, *others)

@@ -19,7 +19,9 @@ class ComputeSettings(Section):
     use_cpu: bool = setting(False, "Train on the CPU even when there is a card.")
     gradient_checkpointing: bool | None = setting(None, "Recompute every layer, or none. Unset: as memory requires.")
     disable_gradient_checkpointing: bool | None = setting(None, "True forbids recomputation; false changes nothing.")
-    torch_compile: bool | None = setting(None, "Compile the step. Unset: when the run is long enough to repay it.")
+    torch_compile: bool | None = setting(
+        None, "Compile the step. Unset: when that pays. `false` also turns CUDA graphs off."
+    )
     micro_batch_tokens: int | None = setting(None, "Most tokens in one forward pass. Unset: planned.", ge=1)
     sharding: Literal["auto", "none", "zero2", "zero3"] = setting(
         "auto", "Split gradients and optimizer state (`zero2`), or weights too (`zero3`), across devices."
