@@ -88,6 +88,11 @@ ROWS = {
         gpu=on_gpu(8, 24, batch(1, 8), PACKS, optional=("llamafactory:tuned",)),
         cpu=on_cpu(3.5, 8, batch(1, 8), optional=()),
     ),
+    "chat-fp32": Row(
+        "chat in fp32, as on a CPU without bf16 instructions",
+        USUAL,
+        cpu=on_cpu(4, 8, batch(1, 8) | {"bf16": False}),
+    ),
     "chat-8x2": Row(
         "Short chat, LoRA, batch 8 x 2",
         f"On a card, 1.3x tuned Unsloth. On a CPU, {USUAL}",

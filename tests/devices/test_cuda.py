@@ -130,6 +130,7 @@ def test_the_cards_kernels_match_their_twins(dtype):
     check = TwinCheck(WIDTHS, dtype, device.torch_device)
     for name, kernel in device.fast_kernels(dtype).items():
         assert (name, check.fault(name, kernel)) == (name, None)
+    assert check.fault("attention", device.prompt_attention(dtype)) is None
     for name, kernel in device.long_context_kernels(dtype).items():
         assert replace(check, longest=LONG_KEYS + 150).fault(name, kernel) is None
     assert check.fault("attention", Kernels().attention, TwinCheck(WIDTHS, dtype, torch.device("cpu"))) is None

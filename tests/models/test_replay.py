@@ -56,14 +56,14 @@ def masked_attention(query, key, value, segments, rule):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
 
 
-def replaying(model, on, monkeypatch):
+def replaying(model, on, monkeypatch, most_rows=2000):
     device, dtype = open_device(use_cpu=on == "cpu"), torch.float32 if on == "cpu" else torch.float16
     place(model, device.torch_device, dtype)
     kernels = replace(Kernels(attention=masked_attention), **device.fast_kernels(dtype))
     scorer = Scorer(model.train(), Route.FUSED, device, dtype, kernels)
     if on == "cpu":
         monkeypatch.setattr(device, "recorder", lambda _: Tape)
-    scorer.start_replaying(2000)
+    assert scorer.start_replaying(most_rows)
     replay = scorer._fused.replay
     monkeypatch.setattr(Tape, "outside", {gradient.data_ptr() for gradient in replay._gradients}, raising=False)
     return scorer, replay
@@ -100,6 +100,16 @@ def test_few_recordings_give_each_step_its_own_gradient(
                 parameter.data.mul_(1.1)
     assert "one by one" not in caplog.text
     assert 1 < len(replay._recordings) < replay._calls / 2
+
+
+def test_a_batch_beyond_the_buffers_ends_replaying_and_loses_no_gradient(model_folder, monkeypatch):
+    samples, stock = oracle.encode(model_folder(), tiny.conversations(8)), oracle.load(model_folder()).train()
+    scorer, replay = replaying(oracle.load(model_folder()), "cpu", monkeypatch, most_rows=256)
+    for batch in samples[:1], samples[1:7], samples[7:]:
+        (-scorer(sequences_of(batch)).sum()).backward()
+    oracle.mean_loss(stock, samples, None, sum(label != -100 for _, row in samples for label in row))
+    oracle.assert_same(oracle.gradients(scorer.model), oracle.gradients(stock))
+    assert replay._calls == 1
 
 
 def test_layers_that_cannot_be_recorded_still_train(caplog):

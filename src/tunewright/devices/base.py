@@ -43,6 +43,10 @@ class Device(ABC):
         """Candidates, by field of `Kernels`. Each is checked against its twin before use."""
         return {}
 
+    def prompt_attention(self, dtype: torch.dtype) -> Any:
+        """The candidate for reading prompts, which may have any length, or None."""
+        return self.fast_kernels(dtype).get("attention")
+
     def long_context_kernels(self, dtype: torch.dtype) -> dict[str, Any]:
         """Candidates that differ from the fast ones from `LONG_KEYS` on. Only a run that gets there checks them."""
         return {}

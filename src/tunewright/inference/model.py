@@ -119,7 +119,7 @@ def _cached_values(config: PreTrainedConfig) -> int:
 
 def prompt_kernels(config: PreTrainedConfig, device: Device, dtype: torch.dtype) -> Kernels:
     """The device's own attention reads prompts, once it has matched its plain twin."""
-    if (fast := device.fast_kernels(dtype).get("attention")) is None:
+    if (fast := device.prompt_attention(dtype)) is None:
         return device.plain_kernels()
     check = TwinCheck(measure(skeleton_of(config)).widths, dtype, device.torch_device, device.probing)
     return check.admit(device.plain_kernels(), {"attention": fast})

@@ -1,8 +1,8 @@
 """Runs a stack of layers from recordings of their kernels, forward and backward.
 
 Python takes longer to launch the kernels of a few thousand tokens than a card takes to run them. A recording is
-launched at once, but has fixed sizes and addresses. So inputs are copied into buffers and filled up with zeros to one
-of a few sizes, each recorded when it first comes. No gradient flows into the added rows, so they change nothing.
+launched at once, but has fixed sizes and addresses. So inputs are copied into buffers and filled up to one of a few
+sizes, each recorded when it first comes. No gradient flows into the added rows, so they change nothing.
 """
 
 import logging
@@ -30,7 +30,7 @@ class Replay:
         self, layers: Callable[..., Tensor], parameters: Sequence[nn.Parameter], record: Record, most_rows: int
     ) -> None:
         self._layers, self._parameters, self._record = layers, parameters, record
-        self._capacity = replayed_rows(most_rows)
+        self.capacity = replayed_rows(most_rows)
         self._gradients = [torch.zeros_like(parameter) for parameter in parameters]
         self._inputs: list[Tensor] = []
         self._recordings: dict[int, tuple[Work, Work]] = {}
@@ -39,18 +39,19 @@ class Replay:
     def __call__(self, x: Tensor, *others: Tensor) -> Tensor:
         rows, is_first = replayed_rows(len(x)), not self._inputs
         if is_first:
-            self._inputs = [part.new_zeros(self._capacity, *part.shape[1:]) for part in (x, *others)]
+            self._inputs = [part.new_zeros(self.capacity, *part.shape[1:]) for part in (x, *others)]
             self._output, self._grad = (torch.zeros_like(self._inputs[0]) for _ in range(2))
         if self._parameters[0].grad is None:  # a recording adds to the gradients at the addresses that it saw
             torch._foreach_zero_(self._gradients)
             for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
                 parameter.grad = gradient
+        if is_first:
+            # Libraries set themselves up at their first call, which cannot be recorded. It is a small one, as what it
+            # leaves in the allocator's cache is of no use to a recording.
+            for work in self._passes(replayed_rows(1), x.requires_grad):
+                work()
         if rows not in self._recordings:
-            forward, backward = self._passes(rows, x.requires_grad)
-            if is_first:  # libraries set themselves up at their first call, which cannot be recorded
-                forward()
-                backward()
-            self._recordings[rows] = self._recorded(forward, backward)
+            self._recordings[rows] = self._recorded(*self._passes(rows, x.requires_grad))
         # The parameters' gradients bypass autograd, so something else must ask for the backward pass.
         output: Tensor = _Replayed.apply(self, torch.empty(0, requires_grad=True), x, *others)
         return output
@@ -88,9 +89,11 @@ class Replay:
         """The output, and a ticket for the backward pass."""
         for buffer, part in zip(self._inputs, inputs, strict=True):
             _fill(buffer, part)
-        self._recordings[replayed_rows(len(inputs[0]))][0]()
+        x, rows = inputs[0], replayed_rows(len(inputs[0]))
+        self._inputs[0][len(x) : rows] = x[0]  # a state that the model never meets might overflow fp16
+        self._recordings[rows][0]()
         self._calls += 1
-        return self._output[: len(inputs[0])].clone(), self._calls
+        return self._output[: len(x)].clone(), self._calls
 
     def backward(self, grad: Tensor, ticket: int) -> Tensor:
         assert ticket == self._calls, "a later call has overwritten what this one kept"

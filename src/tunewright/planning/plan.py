@@ -161,11 +161,12 @@ def make_plan(
 
 def _replayed(plan: Plan, work: Workload, settings: ComputeSettings) -> Plan:
     """Worth slightly smaller micro-batches, as those are the ones that it speeds up most."""
-    memory, card = plan.memory, plan.machine.card
+    memory, card, shape = plan.memory, plan.machine.card, plan.memory.shape
     has_kernels = card.vendor == "nvidia" and card.fused_attention and memory.precision != "fp32"
-    is_short_text = work.longest < LONG_KEYS and memory.shape.tower == TowerShape()
+    is_short_text = work.longest < LONG_KEYS and shape.tower == TowerShape()
     is_whole = not memory.is_sharded and settings.engine != "deepspeed"
-    suits = memory.route is Route.FUSED and memory.shape.widths.head <= WIDEST_REPLAYED_HEAD
+    suits = memory.route is Route.FUSED and shape.widths.head <= WIDEST_REPLAYED_HEAD
+    suits = suits and shape.joinable_adapters and shape.layers_with_gradients > 1  # the last layer is not recorded
     if not (has_kernels and is_short_text and is_whole and suits) or settings.torch_compile is False:
         return plan
     replayed = _plan(replace(memory, replays=True), work, plan.machine, settings)

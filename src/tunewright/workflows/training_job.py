@@ -73,8 +73,8 @@ class TrainingJob(Job):
         if origin:
             origin.restore(stepper.engine)
             logger.info("Resuming from %s.", origin.path)
-        if plan.memory.replays:
-            stepper.engine.scorer.start_replaying(max(plan.budget, plan.longest))
+        if plan.memory.replays and not stepper.engine.scorer.start_replaying(max(plan.budget, plan.longest)):
+            logger.info("CUDA graphs need the Triton kernels, and so gcc, and plain adapters. This run goes without.")
         sizes = self.objective.largest_groups(self.data.train, self.blueprint.route)
         heaviest = sizes.argsort()[-self.recipe.schedule.samples_per_rank :]
         stepper.rehearse([self.data.train[index] for index in heaviest], has_state=origin is not None)

@@ -45,6 +45,7 @@ class CudaDevice(Device):
         self.torch_device = torch.device("cuda", index)
         torch.cuda.set_device(self.torch_device)
         properties = torch.cuda.get_device_properties(self.torch_device)
+        self._has_graphs = False
         self._generation = generation = properties.major
         self.card = Card(
             name=properties.name,
@@ -62,19 +63,23 @@ class CudaDevice(Device):
         return torch.cuda.mem_get_info(self.torch_device)[0]
 
     def peak_bytes(self) -> int:
-        return torch.cuda.max_memory_allocated(self.torch_device)
+        # The allocator counts what graphs keep between their launches as free.
+        peak = torch.cuda.max_memory_reserved if self._has_graphs else torch.cuda.max_memory_allocated
+        return peak(self.torch_device)
 
     def fast_kernels(self, dtype: torch.dtype) -> dict[str, Any]:
-        has_flash = self._generation >= AMPERE and dtype != torch.float32
-        kernels: dict[str, Any] = {"attention": flash_attention if has_flash else efficient_attention}
+        kernels: dict[str, Any] = {"attention": self.prompt_attention(dtype)}
         if self._generation >= AMPERE and _has_triton():  # the oldest that Triton supports
             from tunewright.devices.cuda import tree_attention, triton_kernels
 
-            kernels |= {"attention": tree_attention.tree_attention} if has_flash else {}
+            kernels |= {"attention": tree_attention.tree_attention} if dtype != torch.float32 else {}
             kernels |= {name: getattr(triton_kernels, name) for name in ("rms_norm", "rope", "swiglu", "softmax")}
         if self.card.fp8 and dtype == torch.bfloat16:
             kernels["float8_product"] = float8_product
         return kernels
+
+    def prompt_attention(self, dtype: torch.dtype) -> Any:
+        return flash_attention if self._generation >= AMPERE and dtype != torch.float32 else efficient_attention
 
     def long_context_kernels(self, dtype: torch.dtype) -> dict[str, Any]:
         if self._generation < AMPERE or dtype == torch.float32:
@@ -86,7 +91,8 @@ class CudaDevice(Device):
             return None
         from tunewright.devices.cuda.tree_attention import tree_attention
 
-        return GraphRecorder() if kernels.attention is tree_attention else None
+        self._has_graphs = kernels.attention is tree_attention
+        return GraphRecorder() if self._has_graphs else None
 
     def can_compile(self) -> bool:
         return self._generation < AMPERE and _has_triton()  # later cards have the kernels ready

@@ -113,12 +113,13 @@ class FusedDecoder:
         self.decoder, self.layers, self.dtype = model.model, layers, dtype
         self.replay: Replay | None = None
 
-    def start_replaying(self, record: Record, most_rows: int) -> None:
+    def start_replaying(self, record: Record, most_rows: int) -> bool:
         """All the layers but the last, whose size follows the labels. PEFT's own forward is not known to record."""
         lower = self.layers[:-1]
         trained = [parameter for fused in lower for parameter in fused.layer.parameters() if parameter.requires_grad]
         if trained and all(projection.joined for fused in lower for projection in fused.projections):
             self.replay = Replay(partial(_through, lower), trained, record, most_rows)
+        return self.replay is not None
 
     def __call__(self, forest: Forest, recomputed: Recomputed) -> Tensor:
         """The final hidden state behind each label: [label, hidden]."""
@@ -129,7 +130,9 @@ class FusedDecoder:
         # Nothing attends to the last layer's output, so its second half runs only where there is a label.
         keep = forest.label_rows if len(forest.label_rows) <= len(x) else None
         layers, tree = self.layers, forest.segments.tree
-        if self.replay and torch.is_grad_enabled() and not recomputed:
+        if self.replay and torch.is_grad_enabled() and (recomputed or len(x) > self.replay.capacity):
+            self.replay = None  # for good, as it would not find the gradients where this batch leaves them
+        if self.replay and torch.is_grad_enabled():
             x, layers = self.replay(x, cos, sin, tree.heirs, tree.depths), [last]
         with rerouted({fused.layer: fused for fused in layers}):
             for fused in layers:

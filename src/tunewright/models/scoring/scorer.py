@@ -118,10 +118,10 @@ class Scorer(nn.Module):
             if not weight.requires_grad:
                 self._laid_out_head = LaidOutWeight(weight.to(self.dtype), self.kernels.lay_out)
 
-    def start_replaying(self, most_rows: int) -> None:
-        """Where the device can. No weight may move from here on."""
-        if self._fused and (record := self.device.recorder(self.kernels)):
-            self._fused.start_replaying(record, most_rows)
+    def start_replaying(self, most_rows: int) -> bool:
+        """Whether the device and the layers can. No weight may move from here on."""
+        record = self.device.recorder(self.kernels)
+        return bool(self._fused and record and self._fused.start_replaying(record, most_rows))
 
     def stop_replaying(self) -> None:
         """Frees the recordings' memory."""
