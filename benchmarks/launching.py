@@ -10,7 +10,6 @@ import subprocess
 import sys
 import threading
 import time
-import venv
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
@@ -30,6 +29,7 @@ PEERS = {
     "llamafactory": ["llamafactory==0.9.5", "bitsandbytes", "liger-kernel", "jieba", "nltk", "rouge-chinese"],
     "unsloth": ["unsloth==2026.10.9", "xformers"],
 }
+PEERS_PYTHON = "python3.13"  # the datasets that LLaMA-Factory 0.9.5 pins cannot run on 3.14
 LONGEST_RUN = 300  # seconds
 NO_ROOM = re.compile(r"out of memory|OutOfMemoryError|can't allocate memory|does not fit", re.IGNORECASE)
 BALLAST = """
@@ -191,7 +191,8 @@ def peer_python(peer: str, given: str | None) -> list[str]:
     home = HERE.parent / ".peers" / peer
     python = str(home / "bin/python")
     if not (home / "installed").exists():
-        venv.create(home, with_pip=True)
+        if not shutil.which(PEERS_PYTHON) or subprocess.run([PEERS_PYTHON, "-m", "venv", home]).returncode:
+            sys.exit(f"{peer} needs {PEERS_PYTHON} on PATH, or an environment of its own named with --{peer}.")
         same_torch = f"torch=={version('torch').partition('+')[0]}"
         subprocess.run([python, "-m", "pip", "install", "--quiet", same_torch, *PEERS[peer]], check=True)
         (home / "installed").touch()
