@@ -89,7 +89,7 @@ ROWS = {
         cpu=on_cpu(3.5, 8, batch(1, 8), optional=()),
     ),
     "chat-fp32": Row(
-        "chat in fp32, as on a CPU without bf16 instructions",
+        "chat in fp32. Give --model an fp32 checkpoint, or the peer keeps its weights in bf16",
         USUAL,
         cpu=on_cpu(4, 8, batch(1, 8) | {"bf16": False}),
     ),
