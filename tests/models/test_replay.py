@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_leaves
 import tunewright
 from tests import oracle, tiny
 from tunewright.data.sample import TokenSequence
-from tunewright.devices import open_device
+from tunewright.devices import CpuDevice, open_device
 from tunewright.models.scoring.scorer import Scorer
 from tunewright.models.weights.loading import place
 from tunewright.ops.kernels import Kernels
 from tunewright.ops.replay import Replay
+from tunewright.planning import plan
 from tunewright.planning.memory import replayed_rows
 from tunewright.planning.shape import Route
 
@@ -26,18 +27,20 @@ class Tape(TorchDispatchMode):
 
     def __init__(self, work):
         super().__init__()
-        self.operations, self.overwritten = [], []
+        self.operations, self.overwritten, self.made = [], [], set()
         with self:
             work()
         for tensor, before in reversed(self.overwritten):  # a recording does none of its work
             tensor.data.copy_(before)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func._schema.arguments and func._schema.arguments[0].is_write and args[0].data_ptr() in self.outside:
+        writes = func._schema.arguments and func._schema.arguments[0].is_write
+        if writes and args[0].untyped_storage().data_ptr() not in self.made:
             self.overwritten.append((args[0], args[0].clone()))
         result = func(*args, **(kwargs or {}))
         if not func.is_view:
             self.operations.append((partial(func, *args, **(kwargs or {})), result))
+            self.made |= set() if writes else {part.untyped_storage().data_ptr() for part in tree_leaves(result)}
         return result
 
     def __call__(self):
@@ -64,9 +67,7 @@ def replaying(model, on, monkeypatch, most_rows=2000):
     if on == "cpu":
         monkeypatch.setattr(device, "recorder", lambda _: Tape)
     assert scorer.start_replaying(most_rows)
-    replay = scorer._fused.replay
-    monkeypatch.setattr(Tape, "outside", {gradient.data_ptr() for gradient in replay._gradients}, raising=False)
-    return scorer, replay
+    return scorer, scorer._fused.replay
 
 
 def sequences_of(samples):
@@ -110,6 +111,23 @@ def test_a_batch_beyond_the_buffers_ends_replaying_and_loses_no_gradient(model_f
     oracle.mean_loss(stock, samples, None, sum(label != -100 for _, row in samples for label in row))
     oracle.assert_same(oracle.gradients(scorer.model), oracle.gradients(stock))
     assert replay._calls == 1
+
+
+@pytest.mark.parametrize(("recorder", "passes"), [(Tape, True), (lambda work: work() or int, False)])
+def test_a_run_uses_only_recordings_that_pass_the_rehearsal(recorder, passes, recipe, monkeypatch, caplog):
+    """The second recorder does the work once, and plays nothing back."""
+    recipe |= {"overwrite_output_dir": True, "val_size": 2, "eval_strategy": "steps", "micro_batch_tokens": 200}
+    expected = tunewright.train(recipe).metrics
+    monkeypatch.setattr(plan, "_laid_out", lambda made, _: replace(made, memory=replace(made.memory, replays=True)))
+    monkeypatch.setattr(CpuDevice, "fast_kernels", lambda *_: {})
+    monkeypatch.setattr(CpuDevice, "plain_kernels", lambda _: Kernels(attention=masked_attention))
+    monkeypatch.setattr(CpuDevice, "recorder", lambda *_: recorder)
+    calls, call = [], Replay.__call__
+    monkeypatch.setattr(Replay, "__call__", lambda *arguments: calls.append(1) or call(*arguments))
+    actual = tunewright.train(recipe).metrics
+    for name in "train_loss", "eval_loss":
+        assert actual[name] == pytest.approx(expected[name], rel=1e-4)
+    assert ("CUDA graphs" in caplog.text, len(calls) > 2) == (not passes, passes)
 
 
 def test_layers_that_cannot_be_recorded_still_train(caplog):
@@ -167,3 +185,4 @@ def test_a_run_learns_the_same_with_recordings_as_without(settings, recipe, monk
     assert tunewright.train(recipe).metrics["train_loss"] == pytest.approx(expected, rel=0.02)
     assert len(calls) > 9
     assert "one by one" not in caplog.text
+    assert "CUDA graphs" not in caplog.text

@@ -70,8 +70,11 @@ def _in_miniature(blank: TokenSequence) -> TokenSequence:
     return replace(blank, ids=ids.astype(np.int32))
 
 
-def _run(scorer: Scorer, media: Media | None, backward: Callable[[Tensor], None] = Tensor.backward) -> Outcome:
-    log_probs = scorer(_sequences(media), KEEP_ALL if scorer.route is Route.STOCK else Recomputed(layers=1))
+def _run(
+    scorer: Scorer, media: Media | None, backward: Callable[[Tensor], None] = Tensor.backward, recomputes: bool = True
+) -> Outcome:
+    recomputed = Recomputed(layers=1) if recomputes and scorer.route is not Route.STOCK else KEEP_ALL
+    log_probs = scorer(_sequences(media), recomputed)
     backward(-log_probs.mean())
     parameters = trainable_parameters(scorer.model).values()
     gradients = [torch.zeros(p.shape) if p.grad is None else p.grad.to("cpu", copy=True) for p in parameters]
@@ -146,13 +149,28 @@ class Rehearsal:
         logger.warning("A fast operator failed in the rehearsal, so this run uses the plain ones.")
         return False
 
-    def take_step(self, route: Route, device: Device, dtype: torch.dtype, kernels: Kernels) -> None:
+    def passes_replayed(self, device: Device, dtype: torch.dtype, kernels: Kernels) -> bool:
+        """Whether a recording that was made on one batch gives another its gradient."""
+        try:
+            self.take_step(Route.FUSED, device, dtype, kernels, replayed=True)
+            return True
+        except Exception:
+            logger.debug("The rehearsal failed with recordings", exc_info=True)
+            return False
+
+    def take_step(
+        self, route: Route, device: Device, dtype: torch.dtype, kernels: Kernels, replayed: bool = False
+    ) -> None:
         model = copy.deepcopy(self._miniature)
         place(model, device.torch_device, dtype)
         optimizer = Optimizer(model, OptimizerSettings(learning_rate=1e-2), 1, device, dtype == torch.float16)
         scaled = optimizer.scaler.is_enabled()
         optimizer.set_loss_scale(scale=LOSS_SCALE)
-        actual = _run(Scorer(model, route, device, dtype, kernels, self._media), self._media, optimizer.backward)
+        scorer = Scorer(model, route, device, dtype, kernels, self._media)
+        if replayed and scorer.start_replaying(sum(map(len, _sequences(None)))):
+            scorer(_sequences(None)[2:]).sum().backward()
+            optimizer.clear()
+        actual = _run(scorer, self._media, optimizer.backward, recomputes=not replayed)
         gradient, expected = actual.gradient, self._expected.gradient
 
         flatten = partial(nn.utils.parameters_to_vector, optimizer.parameters.values())

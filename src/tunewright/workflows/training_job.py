@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
 from tunewright.errors import RecipeError
+from tunewright.models.scoring.scorer import Scorer
 from tunewright.models.weights.storage import save_model
 from tunewright.planning.plan import Plan
 from tunewright.training.best import Judge
@@ -73,12 +74,18 @@ class TrainingJob(Job):
         if origin:
             origin.restore(stepper.engine)
             logger.info("Resuming from %s.", origin.path)
-        if plan.memory.replays and not stepper.engine.scorer.start_replaying(max(plan.budget, plan.longest)):
-            logger.info("CUDA graphs need the Triton kernels, and so gcc, and plain adapters. This run goes without.")
+        if plan.memory.replays:
+            self._start_replaying(stepper.engine.scorer, plan)
         sizes = self.objective.largest_groups(self.data.train, self.blueprint.route)
         heaviest = sizes.argsort()[-self.recipe.schedule.samples_per_rank :]
         stepper.rehearse([self.data.train[index] for index in heaviest], has_state=origin is not None)
         return stepper
+
+    def _start_replaying(self, scorer: Scorer, plan: Plan) -> None:
+        if not self.blueprint.rehearsal.passes_replayed(self.device, self.dtype, self.kernels):
+            logger.warning("CUDA graphs failed in the rehearsal, so this run goes without.")
+        elif not scorer.start_replaying(max(plan.budget, plan.longest)):
+            logger.info("CUDA graphs need the Triton kernels, and so gcc, and plain adapters. This run goes without.")
 
     def _due(self, references: References, order: Order, first_step: int) -> Due:
         if not self.objective.needs_reference:
