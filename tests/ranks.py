@@ -24,12 +24,15 @@ def run_on_ranks(jobs, folder, ranks=2, timeout=280):
 
 if __name__ == "__main__":
     from tunewright.recipe import read_arguments, read_recipe
+    from tunewright.training.engines.deepspeed import import_deepspeed
     from tunewright.workflows.train import train
 
     for source, setting in json.loads(Path(sys.argv[1]).read_text()):
         recipe = read_arguments(source) if isinstance(source, list) else read_recipe(source)
         recipe.check_trainable()
         print("job:", recipe.output.output_dir, flush=True)
+        if recipe.compute.engine == "deepspeed":  # it would compile for a minute an operator that only inference uses
+            import_deepspeed(on_host=True).ops.__compatible_ops__["deepspeed_shm_comm"] = False
         module, _, name = (setting or "").partition(":")
         with getattr(importlib.import_module(module), name)() if setting else nullcontext() as device:
             train(recipe, device=device)

@@ -161,4 +161,6 @@ def test_full_sized_configs_of_other_families_pass(family, route, weightless, tm
     AutoConfig.for_model(family).save_pretrained(tmp_path / "model")
     blueprint = Blueprint(read_recipe(weightless))
     assert blueprint.route.name.lower() == route
+    if family == "gemma3n_text" and not CpuDevice().card.bf16:
+        pytest.skip("emulating bf16 on its 25 layers takes most of a minute")
     assert blueprint.rehearsal.passes_with(blueprint.route, CpuDevice(), torch.bfloat16, Kernels())
