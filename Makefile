@@ -1,6 +1,6 @@
 PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
-# The tests start many processes, each of which would compile the package again.
+# Compiling every installed file takes over a minute. Those that training imports are compiled once, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install browser demo lint quick test
@@ -10,7 +10,8 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "Tunewright needs Python 3.14 or later.")'
 	$(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 14))' 2>/dev/null || $(PYTHON) -m venv --clear .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[all,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[all,dev]"
+	$(BIN)/python -c 'import tunewright.workflows.training_job' >/dev/null 2>&1 || true
 	touch $@
 
 # For the web UI's tests, which are skipped without it, except in CI.
