@@ -1,6 +1,7 @@
 """What the rehearsal must catch, and what happens when memory runs out."""
 
 import json
+import re
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from tunewright.models.scoring import fused
 from tunewright.models.scoring.scorer import Scorer
 from tunewright.ops.attention import AttentionRule, plain_attention
 from tunewright.ops.kernels import Kernels
+from tunewright.planning.shape import Route
 from tunewright.recipe import read_recipe
+from tunewright.training import rehearsal
 from tunewright.workflows.blueprint import Blueprint
 from tunewright.workflows.train import train
 
@@ -156,11 +159,24 @@ def test_memory_that_can_never_suffice_stops_the_run_before_step_1(recipe, monke
         ("gpt_oss", "padded"),
     ],
 )
-def test_full_sized_configs_of_other_families_pass(family, route, weightless, tmp_path):
-    """Among them heads that differ by layer, and a miniature whose bf16 gradients are mostly rounding."""
+def test_full_sized_configs_of_other_families_pass(family, route, weightless, tmp_path, monkeypatch):
+    """Among them heads that differ by layer, and attention scores that are not scaled."""
+    monkeypatch.setattr(rehearsal, "SAME_FUNCTION", rehearsal.SAME_FUNCTION / 2)  # room for another CPU's rounding
     AutoConfig.for_model(family).save_pretrained(tmp_path / "model")
     blueprint = Blueprint(read_recipe(weightless))
     assert blueprint.route.name.lower() == route
-    if family == "gemma3n_text" and not CpuDevice().card.bf16:
-        pytest.skip("emulating bf16 on its 25 layers takes most of a minute")
-    assert blueprint.rehearsal.passes_with(blueprint.route, CpuDevice(), torch.bfloat16, Kernels())
+    if family != "gemma3n_text" or CpuDevice().card.bf16:  # emulating bf16 on its 25 layers takes most of a minute
+        assert blueprint.rehearsal.passes_with(blueprint.route, CpuDevice(), torch.bfloat16, Kernels())
+
+
+def test_a_miniature_that_magnifies_rounding_does_not_condemn_the_device(weightless, monkeypatch, caplog):
+    def sharpened(model, stir=rehearsal.stir):
+        stir(model)
+        for name, parameter in model.named_parameters():
+            parameter.data *= 8 if re.search(r"[qk]_proj.base_layer", name) else 1
+
+    monkeypatch.setattr(rehearsal, "stir", sharpened)
+    monkeypatch.setitem(rehearsal.SAME_DEVICE, torch.bfloat16, 0.015)
+    caplog.set_level("DEBUG", "tunewright")
+    assert Blueprint(read_recipe(weightless)).rehearsal.passes_with(Route.FLAT, CpuDevice(), torch.bfloat16, Kernels())
+    assert caplog.text.count("Rehearsal errors") == 2  # the second are a stand-in's

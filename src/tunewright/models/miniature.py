@@ -67,9 +67,15 @@ def stand_in_config() -> PreTrainedConfig:
 @torch.no_grad()
 def stir(model: nn.Module) -> None:
     """Moves weights off the zeros and ones that would hide a fault, onto values that every dtype holds exactly."""
+    # Gemma 3n and 4 leave their scores unscaled. With random weights the softmax then magnifies even fp32's rounding.
+    unscaled: list[Any] = [
+        part for part in model.modules() if hasattr(part, "q_norm") and vars(part).get("scaling") == 1
+    ]
+    damped = {attention.q_norm.weight: attention.head_dim**-0.5 for attention in unscaled}
     for parameter in model.parameters():
         if parameter.min() == parameter.max():
             parameter.add_(torch.randn_like(parameter), alpha=0.05)
+        parameter.mul_(damped.get(parameter, 1))
         parameter.copy_((parameter.view(torch.int32) & -0x10000).view(torch.float32))  # bf16's bits
     for module in model.modules():
         if isinstance(module, nn.Dropout):
