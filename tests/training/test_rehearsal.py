@@ -165,8 +165,9 @@ def test_full_sized_configs_of_other_families_pass(family, route, weightless, tm
     AutoConfig.for_model(family).save_pretrained(tmp_path / "model")
     blueprint = Blueprint(read_recipe(weightless))
     assert blueprint.route.name.lower() == route
-    if family != "gemma3n_text" or CpuDevice().card.bf16:  # emulating bf16 on its 25 layers takes most of a minute
-        assert blueprint.rehearsal.passes_with(blueprint.route, CpuDevice(), torch.bfloat16, Kernels())
+    if family == "gemma3n_text" and not CpuDevice().card.bf16:
+        pytest.skip("emulating bf16 on its 25 layers takes most of a minute")
+    assert blueprint.rehearsal.passes_with(blueprint.route, CpuDevice(), torch.bfloat16, Kernels())
 
 
 def test_a_miniature_that_magnifies_rounding_does_not_condemn_the_device(weightless, monkeypatch, caplog):
